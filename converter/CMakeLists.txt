@@ -1,0 +1,1 @@
+bitfold_library(converter PUBLIC bitfold::passes)

@@ -1,0 +1,1 @@
+bitfold_library(encoder PUBLIC bitfold::graph)

@@ -1,0 +1,1 @@
+bitfold_library(evaluation PUBLIC bitfold::runtime_min)

@@ -1,0 +1,1 @@
+bitfold_library(passes PUBLIC bitfold::runtime_min)

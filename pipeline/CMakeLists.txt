@@ -1,0 +1,1 @@
+bitfold_library(pipeline PUBLIC bitfold::converter bitfold::quantizer)

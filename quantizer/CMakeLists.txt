@@ -1,0 +1,1 @@
+bitfold_library(quantizer PUBLIC bitfold::passes bitfold::evaluation)

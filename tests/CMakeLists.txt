@@ -1,0 +1,19 @@
+find_package(Catch2 2 REQUIRED)
+
+# Tests spend their time in the libraries, so optimizing them would only lengthen the build.
+add_compile_options(-O0)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
+add_library(bitfold_test_support STATIC ${support_sources})
+target_link_libraries(bitfold_test_support PUBLIC Catch2::Catch2 bitfold::runtime_min)
+target_compile_definitions(bitfold_test_support PUBLIC CATCH_CONFIG_FAST_COMPILE)
+
+# One program per folder, each linking only the library that it tests.
+foreach(folder IN LISTS BITFOLD_FOLDERS)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  if(sources)
+    add_executable(${folder}_tests ${sources})
+    target_link_libraries(${folder}_tests PRIVATE bitfold_test_support bitfold::${folder})
+    add_test(NAME ${folder} COMMAND ${folder}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  endif()
+endforeach()
