@@ -13,6 +13,9 @@ namespace bitfold {
 std::shared_ptr<const PackedWeights> pack_weights(WeightGrid grid, std::span<const int8_t> codes,
                                                   bool allow_sparse = true);
 
+// Fails unless the grid and the stream agree, so that unpacking stays in bounds. Readers of files call this.
+void validate(const PackedWeights& weights);
+
 // Fills `codes` with whole rows, starting at `first_row`. A dense stream is entered directly; a sparse one is walked
 // from its start, so read that in one call.
 void unpack_codes(const PackedWeights& weights, int64_t first_row, std::span<int8_t> codes);
