@@ -1,0 +1,41 @@
+#include "converter/import/importer.h"
+
+#include <algorithm>
+#include <cctype>
+
+namespace bitfold {
+namespace {
+
+bool lies_within(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  const std::filesystem::path relative = path.lexically_relative(folder);
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+std::filesystem::path real_path(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::path real = std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  if (error) fail("'{}' cannot be reached: {}", path.string(), error.message());
+  return real;
+}
+
+}  // namespace
+
+std::string extension_of(const std::filesystem::path& path) {
+  std::string extension = path.extension().string();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
+}
+
+std::filesystem::path confined_path(const std::filesystem::path& main_file, std::string_view name) {
+  const std::filesystem::path relative = std::filesystem::path(name).lexically_normal();
+  require(!name.empty() && name.find('\0') == name.npos && relative.is_relative() && *relative.begin() != "..",
+          "the model names the file '{}'; only files inside the model's folder are read", name);
+  std::filesystem::path path = main_file.parent_path() / relative;
+  const std::filesystem::path real = real_path(path);
+  require(lies_within(real, real_path(std::filesystem::absolute(main_file).parent_path())) ||
+              real.parent_path() == real_path(main_file).parent_path(),
+          "'{}' is a link that leads out of the model's folder; copy the file into the folder", name);
+  return path;
+}
+
+}  // namespace bitfold
