@@ -11,9 +11,12 @@ const Target& native_target() {
       .native_operators = true,
       .per_channel_activations = true,
       .float_layer_outputs = true,
+      .float_dense_outputs = true,
       .prefers_lane_budget = true,
       .asymmetric_static_weights = true,
       .blocked_static_weights = true,
+      .hybrid_fallback = true,
+      .packed_tables = true,
   };
   return target;
 }

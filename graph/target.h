@@ -23,7 +23,9 @@ struct Target {
   bool per_channel_activations = false;
   bool symmetric_activations = false;  // zero point 128 only
   bool float_layer_outputs = false;    // a Static Conv may give float
-  // Operators that run in integers when their inputs and output are all rounded, with free scales.
+  bool float_dense_outputs = false;    // a Dense one may, at least
+  // Operators that run in integers when their inputs and output are all rounded, with free scales. Those that only
+  // move data (and max pooling, and Resize) need no entry: they get their input's scale.
   std::vector<op::Op> integer_operators;
 
   // The largest magnitude of a Static or Hybrid layer's codes, depthwise layers apart.
@@ -32,6 +34,16 @@ struct Target {
   bool prefers_lane_budget = false;
   bool asymmetric_static_weights = false;
   bool blocked_static_weights = false;
+  // A Static layer's bias is stored as an int32 multiple of input scale * weight scale.
+  bool integer_bias = false;
+  // Each offset is -zero point * scale, for a zero point among the codes.
+  bool integer_zero_points = false;
+  // Whether a Static layer that measures badly may become a Hybrid one. If not, it becomes weight-only.
+  bool hybrid_fallback = false;
+  // Whether Gather reads packed tables.
+  bool packed_tables = false;
+
+  bool operator==(const Target&) const = default;
 };
 
 // bitfold's own runtime.
