@@ -1,1 +1,6 @@
 bitfold_library(converter PUBLIC bitfold::passes)
+
+find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBZIP REQUIRED IMPORTED_TARGET GLOBAL libzip)
+target_link_libraries(bitfold_converter PRIVATE nlohmann_json::nlohmann_json PkgConfig::LIBZIP)

@@ -1,1 +1,3 @@
-bitfold_library(evaluation PUBLIC bitfold::runtime_min)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(EVALUATION_LIBRARIES REQUIRED IMPORTED_TARGET GLOBAL libcrypto libexif libturbojpeg stb)
+bitfold_library(evaluation PUBLIC bitfold::converter bitfold::runtime_min PRIVATE PkgConfig::EVALUATION_LIBRARIES)

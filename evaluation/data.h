@@ -1,0 +1,38 @@
+// Users' data, as samples for one model.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "converter/numpy.h"
+#include "evaluation/image.h"
+#include "evaluation/samples.h"
+
+namespace bitfold {
+
+// Arrays by input name or, if all their names are empty, in the inputs' order. Each may lack its batch axis of 1.
+using NamedSample = std::vector<NamedTensor>;
+
+// A file or folder, or else samples in memory.
+struct Data {
+  std::filesystem::path path;
+  std::vector<NamedSample> samples;
+
+  bool empty() const { return path.empty() && samples.empty(); }
+};
+
+// The files that `path` stands for, in file-name order: its images, or else its NumPy files.
+std::vector<std::filesystem::path> data_files(const std::filesystem::path& path);
+
+// Samples get the types and ranks of the graph's inputs. Fails at once if the first does not fit them.
+// A sample's name is its file's path inside the folder, with "[index]" after it where the file holds several.
+std::unique_ptr<SampleSource> open_data(const Data& data, const Graph& graph, const ImageOptions& images);
+
+// One sample with the types and ranks of the graph's inputs, in their order.
+std::vector<Tensor> fit_sample(const NamedSample& sample, const Graph& graph);
+
+// Whether the extension is `extension` (lower case, with its dot) in any letter case.
+bool has_extension(const std::filesystem::path& path, std::string_view extension);
+
+}  // namespace bitfold

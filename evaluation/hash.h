@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace bitfold {
+
+// In hexadecimal.
+std::string sha256_of_text(std::string_view text);
+// Of the files' contents, one after another.
+std::string sha256_of_files(const std::vector<std::filesystem::path>& files);
+
+}  // namespace bitfold
