@@ -16,6 +16,9 @@ std::shared_ptr<const PackedWeights> pack_weights(WeightGrid grid, std::span<con
 // Fails unless the grid and the stream agree, so that unpacking stays in bounds. Readers of files call this.
 void validate(const PackedWeights& weights);
 
+// Whether the stream's shape header holds 32-bit dimensions.
+bool has_wide_header(const WeightGrid& grid);
+
 // Fills `codes` with whole rows, starting at `first_row`. A dense stream is entered directly; a sparse one is walked
 // from its start, so read that in one call.
 void unpack_codes(const PackedWeights& weights, int64_t first_row, std::span<int8_t> codes);

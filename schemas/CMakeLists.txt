@@ -14,6 +14,7 @@ function(bitfold_flatbuffers_schema name)
 endfunction()
 
 bitfold_flatbuffers_schema(operators --gen-object-api)
+bitfold_flatbuffers_schema(model)
 
 if(BITFOLD_RUNTIME_ONLY)
   return()
