@@ -1,3 +1,11 @@
 find_package(hwy REQUIRED)
 find_package(TBB REQUIRED)
 bitfold_library(runtime_min PUBLIC bitfold::encoder PRIVATE hwy::hwy TBB::tbb)
+
+# Kernels are built for AVX-512, AVX2, NEON and 16-byte vectors in plain C++. Highway distrusts that last target under
+# GCC 12 because of an aliasing bug in the compiler, which -fno-strict-aliasing avoids.
+target_compile_definitions(
+  bitfold_runtime_min
+  PRIVATE HWY_BROKEN_EMU128=0 HWY_COMPILE_ALL_ATTAINABLE
+          "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+target_compile_options(bitfold_runtime_min PRIVATE -fno-strict-aliasing -fno-math-errno)

@@ -1,0 +1,156 @@
+// Vector types, and what most kernels need: loading and storing codes, and activation functions.
+#if defined(BITFOLD_KERNELS_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef BITFOLD_KERNELS_SIMD_INL_H
+#undef BITFOLD_KERNELS_SIMD_INL_H
+#else
+#define BITFOLD_KERNELS_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "runtime_min/kernels/activation.h"
+#include "runtime_min/kernels/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace bitfold::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using DF = hn::ScalableTag<float>;
+using DI = hn::ScalableTag<int32_t>;
+using DU8 = hn::ScalableTag<uint8_t>;
+using VF = hn::Vec<DF>;
+using VI = hn::Vec<DI>;
+using VU8 = hn::Vec<DU8>;
+constexpr int64_t kLanes = hn::MaxLanes(DF());
+
+HWY_INLINE VF splat(float value) { return hn::Set(DF(), value); }
+HWY_INLINE VF load(const float* from) { return hn::LoadU(DF(), from); }
+HWY_INLINE void store(VF value, float* to) { hn::StoreU(value, DF(), to); }
+
+// a * b + c with one rounding on every instruction set, for results that must not depend on it.
+HWY_INLINE VF fused(VF a, VF b, VF c) {
+#if HWY_TARGET == HWY_EMU128
+  for (int64_t lane = 0; lane < kLanes; ++lane) c.raw[lane] = std::fma(a.raw[lane], b.raw[lane], c.raw[lane]);
+  return c;
+#else
+  return hn::MulAdd(a, b, c);
+#endif
+}
+
+// Copies fewer than 2 * kLargest bytes in pieces of fixed size, which is quicker than a call.
+template <size_t kLargest>
+HWY_INLINE void copy_short(const void* from, void* to, size_t bytes) {
+  if (bytes >= kLargest) {
+    std::memcpy(to, from, kLargest);
+    std::memcpy(static_cast<char*>(to) + bytes - kLargest, static_cast<const char*>(from) + bytes - kLargest, kLargest);
+  } else if constexpr (kLargest > 1) {
+    copy_short<kLargest / 2>(from, to, bytes);
+  }
+}
+
+// Stores min(count, kLanes) lanes.
+HWY_INLINE void store(VF value, float* to, int64_t count) {
+  if (HWY_LIKELY(count >= kLanes)) return store(value, to);
+  float lanes[kLanes];
+  store(value, lanes);
+  copy_short<kLanes * 2>(lanes, to, static_cast<size_t>(count) * sizeof(float));
+}
+
+HWY_INLINE VI load_code_integers(const uint8_t* from) {
+  return hn::PromoteTo(DI(), hn::LoadU(hn::Rebind<uint8_t, DF>(), from));
+}
+
+// kLanes codes, as floats in 0..255.
+HWY_INLINE VF load_codes(const uint8_t* from) { return hn::ConvertTo(DF(), load_code_integers(from)); }
+
+// To nearest even. The caller keeps the values within 32 bits.
+HWY_INLINE VI round_to_integers(VF value) {
+#if HWY_TARGET == HWY_AVX3
+  return VI{_mm512_cvtps_epi32(value.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return VI{_mm256_cvtps_epi32(value.raw)};
+#else
+  return hn::NearestInt(value);
+#endif
+}
+
+// Rounds to nearest even, saturates to 0..255 and stores min(count, kLanes) codes.
+HWY_INLINE void store_codes(VF value, uint8_t* to, int64_t count = kLanes) {
+  const hn::Rebind<uint8_t, DF> bytes;
+  const auto codes = hn::DemoteTo(bytes, round_to_integers(hn::Min(splat(255), value)));
+  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(codes, bytes, to);
+  uint8_t lanes[kLanes];
+  hn::StoreU(codes, bytes, lanes);
+  copy_short<kLanes / 2>(lanes, to, static_cast<size_t>(count));
+}
+
+// NaN passes through, as it must if broken models are to be noticed: x86 returns the second operand.
+HWY_INLINE VF clamp(VF x, VF low, VF high) { return hn::Min(high, hn::Max(low, x)); }
+
+// Within 2e-7 of exp(x), relatively. Gives 0 below -87.3, and saturates at 88.
+HWY_INLINE VF exp(VF x) {
+  const VF bounded = clamp(x, splat(-88), splat(88));
+  const VI exponent = round_to_integers(bounded * splat(1.44269504F));
+  const VF n = hn::ConvertTo(DF(), exponent);
+  // ln 2 is split in two, so that its product with n is exact.
+  const VF r = fused(n, splat(2.12194440e-4F), fused(n, splat(-0.693359375F), bounded));
+  VF series = splat(1.0F / 720);
+  for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = fused(series, r, splat(coefficient));
+  }
+  const VF power_of_two = hn::BitCast(DF(), hn::ShiftLeft<23>(exponent + hn::Set(DI(), 127)));
+  return series * power_of_two;
+}
+
+HWY_INLINE VF sigmoid(VF x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+
+HWY_INLINE VF tanh(VF x) {
+  // Near zero the closed form cancels, and the series is exact enough.
+  const VF square = x * x;
+  const VF series =
+      fused(fused(fused(square, splat(-17.0F / 315), splat(2.0F / 15)), square, splat(-1.0F / 3)) * square, x, x);
+  return hn::IfThenElse(hn::Abs(x) < splat(0.2F), series, fused(sigmoid(x + x), splat(2), splat(-1)));
+}
+
+// Abramowitz and Stegun's 7.1.26, within 5e-7.
+HWY_INLINE VF erf(VF x) {
+  const VF t = splat(1) / fused(hn::Abs(x), splat(0.3275911F), splat(1));
+  VF series = splat(1.061405429F);
+  for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
+    series = fused(series, t, splat(coefficient));
+  }
+  return hn::CopySign(splat(1) - series * t * exp(hn::Neg(x * x)), x);
+}
+
+// For PRelu, `alpha` holds the slopes.
+template <op::ActivationKind kKind>
+HWY_INLINE VF activate(VF x, VF alpha, VF beta) {
+  using Kind = op::ActivationKind;
+  const VF zero = hn::Zero(DF());
+  if constexpr (kKind == Kind::Relu) return hn::Max(zero, x);
+  if constexpr (kKind == Kind::Clip) return clamp(x, alpha, beta);
+  if constexpr (kKind == Kind::LeakyRelu || kKind == Kind::PRelu) return hn::IfNegativeThenElse(x, x * alpha, x);
+  if constexpr (kKind == Kind::Swish) return x / (splat(1) + exp(hn::Neg(x * alpha)));
+  if constexpr (kKind == Kind::HardSigmoid) return clamp(fused(x, alpha, beta), zero, splat(1));
+  if constexpr (kKind == Kind::HardSwish) return x * clamp(fused(x, alpha, beta), zero, splat(1));
+  if constexpr (kKind == Kind::Sigmoid) return sigmoid(x);
+  if constexpr (kKind == Kind::Tanh) return tanh(x);
+  if constexpr (kKind == Kind::Gelu) return fused(erf(x * splat(0.70710678F)), x, x) * splat(0.5F);
+  if constexpr (kKind == Kind::GeluTanh) {
+    return x / (splat(1) + exp(x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F))));
+  }
+  return x;
+}
+
+// to = activation(from), in place if need be. `slopes` has one entry per element, and is read for PRelu only.
+// Compiled once, in activation.cc, so that kernels need not each hold every function.
+void activate_span(const Activation& activation, const float* slopes, const float* from, float* to, int64_t count);
+
+}  // namespace bitfold::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,201 @@
+#include "runtime_min/session.h"
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+
+#include "graph/validate.h"
+#include "runtime_min/kernels/convert.h"
+#include "runtime_min/plan/planner.h"
+
+namespace bitfold {
+namespace {
+
+// Enough for each thread to keep a few shapes. Plans hold no activations, so they are small.
+constexpr size_t kKeptPlans = 64;
+
+struct CachedPlan {
+  std::vector<InputForm> inputs;
+  bool observed = false;
+  const Observer* observer = nullptr;
+  Plan plan;
+};
+
+// In words, so that the limit on a tensor's elements leaves room for the widest type.
+Tensor allocate_bytes(size_t bytes) { return {DType::I64, {ceil_div(static_cast<int64_t>(bytes), sizeof(int64_t))}}; }
+
+void check_input(const Value& value, const Tensor& tensor) {
+  require(static_cast<bool>(tensor), "input '{}' was given no data", value.name);
+  require(tensor.dtype() == value.dtype, "input '{}' takes {}, but was given {}", value.name, to_string(value.dtype),
+          to_string(tensor.dtype()));
+  if (!value.shape) return;
+  const auto fits = [](int64_t declared, int64_t given) { return declared < 0 || declared == given; };
+  if (!std::ranges::equal(*value.shape, tensor.shape(), fits)) {
+    fail("input '{}' takes shape {}, but was given {}", value.name, to_string(*value.shape), to_string(tensor.shape()));
+  }
+}
+
+}  // namespace
+
+struct Session::State {
+  Graph graph;
+  Forms forms = Forms::Public;
+  PreparedCache prepared;
+
+  // Plans and arenas that no run is using, the most recent first.
+  std::mutex mutex;
+  std::list<CachedPlan> idle_plans;
+  std::vector<Tensor> idle_arenas;
+
+  PlanOptions options_for(const CachedPlan& cached) const {
+    return {.forms = forms, .observer = cached.observed ? &cached.observer : nullptr};
+  }
+
+  // The plan is alone in the returned list, which keeps its address as it moves between lists.
+  std::list<CachedPlan> take_plan(const std::vector<Tensor>& inputs, bool observed) {
+    std::vector<InputForm> wanted;
+    for (const Tensor& input : inputs) wanted.push_back({{input.dtype(), input.shape()}, input.layout()});
+    std::list<CachedPlan> taken;
+    {
+      const std::lock_guard lock(mutex);
+      const auto found = std::ranges::find_if(
+          idle_plans, [&](const CachedPlan& cached) { return cached.observed == observed && cached.inputs == wanted; });
+      if (found != idle_plans.end()) taken.splice(taken.end(), idle_plans, found);
+    }
+    if (taken.empty()) {
+      CachedPlan& cached = taken.emplace_back(CachedPlan{.inputs = std::move(wanted), .observed = observed});
+      Planner(graph, prepared, options_for(cached), cached.plan).plan_graph(cached.inputs);
+      assign_arena(cached.plan);
+      if (cached.plan.deferred.empty()) cached.plan.slots = {};
+    }
+    return taken;
+  }
+
+  Tensor take_arena(size_t bytes) {
+    Tensor arena;
+    {
+      const std::lock_guard lock(mutex);
+      if (!idle_arenas.empty()) {
+        arena = std::move(idle_arenas.back());
+        idle_arenas.pop_back();
+      }
+    }
+    if (arena && arena.bytes().size() >= bytes) return arena;
+    arena = {};
+    return allocate_bytes(bytes);
+  }
+
+  void give_back(std::list<CachedPlan>& taken, Tensor arena) {
+    for (Buffer& buffer : taken.front().plan.buffers) {
+      if (buffer.kind != Buffer::Kind::Known) buffer.memory = {};
+    }
+    const std::lock_guard lock(mutex);
+    idle_plans.splice(idle_plans.begin(), taken);
+    if (idle_plans.size() > kKeptPlans) idle_plans.pop_back();
+    idle_arenas.push_back(std::move(arena));
+  }
+
+  void run_steps(const Plan& plan, std::vector<NodeCost>* costs) const {
+    using Clock = std::chrono::steady_clock;
+    for (const Step& step : plan.steps) {
+      const size_t node = std::min(step.node, graph.nodes.size() - 1);
+      const Clock::time_point start = costs != nullptr ? Clock::now() : Clock::time_point();
+      try {
+        step.work();
+      } catch (const InputError& error) {
+        if (step.node == graph.nodes.size()) throw;
+        fail("{}: {}", graph.nodes[node].describe(), error.what());
+      }
+      if (costs != nullptr && !costs->empty()) {
+        (*costs)[node].seconds += std::chrono::duration<double>(Clock::now() - start).count();
+        (*costs)[node].multiply_adds = plan.multiply_adds[node];
+      }
+    }
+  }
+
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs, const Observer* observer, std::vector<NodeCost>* costs) {
+    require(inputs.size() == graph.inputs.size(), "the model takes {} inputs, but was given {}", graph.inputs.size(),
+            inputs.size());
+    if (forms == Forms::Public) {
+      for (size_t i = 0; i < inputs.size(); ++i) check_input(graph[graph.inputs[i]], inputs[i]);
+    }
+    std::list<CachedPlan> taken = take_plan(inputs, observer != nullptr);
+    Plan& plan = taken.front().plan;
+    taken.front().observer = observer;
+
+    Tensor arena = take_arena(plan.arena_bytes);
+    for (size_t i = 0; i < inputs.size(); ++i) plan.inputs[i]->hold(inputs[i]);
+    for (Buffer& buffer : plan.buffers) {
+      if (buffer.kind == Buffer::Kind::Arena) buffer.data = arena.data<std::byte>() + buffer.offset;
+      if (buffer.kind == Buffer::Kind::Output) buffer.hold(allocate_bytes(buffer.bytes));
+    }
+    run_steps(plan, costs);
+
+    Plan rest;
+    if (!plan.deferred.empty()) Planner(graph, prepared, options_for(taken.front()), rest).finish_deferred(plan);
+    std::vector<Tensor> outputs;
+    for (const Operand& output : (plan.deferred.empty() ? plan : rest).outputs) outputs.push_back(as_tensor(output));
+    give_back(taken, std::move(arena));
+    return outputs;
+  }
+};
+
+Session::Session(Graph graph, Forms forms) : state_(std::make_unique<State>()) {
+  validate(graph);
+  state_->graph = std::move(graph);
+  state_->forms = forms;
+}
+
+Session::Session(Session&&) noexcept = default;
+Session& Session::operator=(Session&&) noexcept = default;
+Session::~Session() = default;
+
+const Graph& Session::graph() const { return state_->graph; }
+
+std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) const {
+  return state_->run(inputs, nullptr, nullptr);
+}
+
+std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const Observer& observer) const {
+  return state_->run(inputs, &observer, nullptr);
+}
+
+std::vector<NodeCost> Session::profile(const std::vector<Tensor>& inputs) const {
+  std::vector<NodeCost> costs(graph().nodes.size());
+  for (size_t node = 0; node < costs.size(); ++node) costs[node].node = node;
+  state_->run(inputs, nullptr, &costs);
+  return costs;
+}
+
+std::vector<std::optional<TensorType>> infer_types(const Graph& graph, const std::vector<Shape>& input_shapes) {
+  require(input_shapes.size() == graph.inputs.size(), "the model takes {} inputs, but was given {} shapes",
+          graph.inputs.size(), input_shapes.size());
+  std::vector<InputForm> inputs;
+  for (size_t i = 0; i < input_shapes.size(); ++i) inputs.push_back({{graph[graph.inputs[i]].dtype, input_shapes[i]}});
+  PreparedCache prepared;
+  Plan plan;
+  Planner(graph, prepared, {.types_only = true}, plan).plan_graph(inputs);
+  std::vector<std::optional<TensorType>> types(graph.values.size());
+  for (size_t id = 0; id < types.size(); ++id) {
+    if (plan.slots[id].planned) types[id] = {plan.slots[id].dtype, plan.slots[id].shape};
+  }
+  return types;
+}
+
+Tensor to_layout(const Tensor& tensor, Layout layout) {
+  if (tensor.layout() == layout || layouts_coincide(tensor.shape())) return tensor.reshaped(tensor.shape(), layout);
+  Tensor result(tensor.dtype(), tensor.shape(), layout);
+  change_layout(tensor.data<void>(), result.data<void>(), tensor.shape(), size_of(tensor.dtype()), layout);
+  return result;
+}
+
+Tensor to_real(const Tensor& stored, const Value& value, Layout layout) {
+  Tensor arranged = to_layout(stored, layout);
+  if (!value.quantization || stored.dtype() != DType::U8) return arranged;
+  check_scale_count(value, stored.shape());
+  Tensor real(DType::F32, stored.shape(), layout);
+  CodeGrid(*value.quantization, stored.shape(), layout).dequantize(arranged.data<uint8_t>(), real.data<float>());
+  return real;
+}
+
+}  // namespace bitfold
