@@ -1,9 +1,9 @@
 """Makes the benchmark models, and their data, that are not in the shared folder.
 
-    python bench/models.py [--cache FOLDER] [NAME ...]
+    python bench/models.py [NAME ...]
 
-Each model becomes FOLDER/NAME/model.onnx. Text models also get calibration and eval data, and timing.npz, the one
-sample that is timed. What exists already is kept. Needs bench/requirements/torch.txt.
+Each model becomes $BITFOLD_BENCH_CACHE/NAME/model.onnx. Text models also get calibration and eval data, and
+timing.npz, the one sample that is timed. What exists already is kept. Needs bench/requirements/torch.txt.
 """
 
 import argparse
@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import timm
 import torch
 import torchvision
-from catalog import CALIBRATION_IMAGES, DEFAULT_CACHE, IMAGENET_MEAN, IMAGENET_STD, SHARED
+from catalog import CACHE, CALIBRATION_IMAGES, IMAGENET_MEAN, IMAGENET_STD, SHARED
 from optimum.exporters.onnx import main_export
 from PIL import Image
 from transformers import AutoConfig, AutoTokenizer
@@ -109,6 +110,26 @@ def odd_network() -> torch.nn.Module:
     return torch.nn.Sequential(*layers, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(211, 37))
 
 
+def large_network(layers: int, width: int, folder: Path) -> None:
+    """A chain of MatMul and Relu, with its weights in an external file."""
+    random, helper, real = np.random.default_rng(0), onnx.helper, onnx.TensorProto.FLOAT
+    nodes, weights = [], []
+    with (folder / "weights.bin").open("wb") as file:
+        for layer in range(layers):
+            weight = onnx.TensorProto(name=f"w{layer}", data_type=real, dims=[width, width], data_location="EXTERNAL")
+            for key, value in (("location", "weights.bin"), ("offset", file.tell()), ("length", 4 * width * width)):
+                weight.external_data.add(key=key, value=str(value))
+            (random.standard_normal((width, width), np.float32) * (2 / width) ** 0.5).tofile(file)
+            weights.append(weight)
+            nodes.append(helper.make_node("MatMul", [f"x{layer}", weight.name], [f"y{layer}"], f"matmul{layer}"))
+            nodes.append(helper.make_node("Relu", [f"y{layer}"], [f"x{layer + 1}"]))
+    first, last = (helper.make_tensor_value_info(f"x{layer}", real, [1, width]) for layer in (0, layers))
+    graph = helper.make_graph(nodes, "chain", [first], [last], weights)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    np.savez(folder / "timing.npz", x0=random.standard_normal((1, width), np.float32))
+
+
 MAKERS: dict[str, Callable[[Path], None]] = {
     "mobilenet-v3-large": partial(random_classifier, torchvision.models.mobilenet_v3_large, 224, 224),
     "efficientnet-b0": partial(random_classifier, torchvision.models.efficientnet_b0, 224, 224),
@@ -126,22 +147,22 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "regnet-y-400mf": partial(random_classifier, torchvision.models.regnet_y_400mf, 199, 173),
     "rexnet-100": partial(random_classifier, partial(timm.create_model, "rexnet_100"), 161, 257),
     "odd-channels": partial(random_classifier, odd_network, 301, 227),
+    "generated-4gb": partial(large_network, 64, 4096),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MAKERS))
-    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE)
     arguments = parser.parse_args()
     for name in arguments.names or MAKERS:
-        if (arguments.cache / name).exists():
+        if (CACHE / name).exists():
             continue
-        unfinished = arguments.cache / f"{name}.partial"
+        unfinished = CACHE / f"{name}.partial"
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir(parents=True)
         MAKERS[name](unfinished)
-        print(unfinished.rename(arguments.cache / name), flush=True)
+        print(unfinished.rename(CACHE / name), flush=True)
 
 
 if __name__ == "__main__":
