@@ -29,3 +29,5 @@ function(bitfold_protobuf_schema name)
   target_include_directories(bitfold_${name}_schema SYSTEM PUBLIC ${PROJECT_BINARY_DIR})
   target_link_libraries(bitfold_${name}_schema PUBLIC protobuf::libprotobuf-lite)
 endfunction()
+
+bitfold_protobuf_schema(onnx)

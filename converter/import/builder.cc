@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "converter/import/type_hints.h"
 #include "graph/limits.h"
 
 namespace bitfold {
@@ -131,6 +132,7 @@ void Builder::append(Node node) {
   require(graph.nodes.size() < limits::kNodes, "the graph has more than the limit of {} nodes", limits::kNodes);
   while (!node.inputs.empty() && node.inputs.back() == kNoValue) node.inputs.pop_back();
   if (node.origins.empty()) node.origins = origins_;
+  hint_output_types(graph, node);
   graph.nodes.push_back(std::move(node));
 }
 

@@ -55,6 +55,7 @@ class Builder {
   // Fails with one message that lists all that was unsupported. Unused nodes and values are left in.
   Graph finish();
 
+  // Every node goes through here, and gets the hints of type_hints.h on its outputs.
   void append(Node node);
   template <class Attributes>
   std::vector<ValueId> add(Attributes attributes, std::vector<ValueId> inputs, size_t output_count) {

@@ -20,6 +20,20 @@ std::filesystem::path real_path(const std::filesystem::path& path) {
 
 }  // namespace
 
+ModelListing list_graph(std::string format, const Graph& graph) {
+  const auto listed = [](const Value& value) {
+    return ListedTensor{value.name, std::string(to_string(value.dtype)), value.shape};
+  };
+  ModelListing listing{.format = std::move(format)};
+  for (const ValueId id : graph.inputs) listing.inputs.push_back(listed(graph[id]));
+  for (const ValueId id : graph.outputs) listing.outputs.push_back(listed(graph[id]));
+  for (const Value& value : graph.values) {
+    if (value.is_constant()) listing.parameters.push_back(listed(value));
+  }
+  for (const Node& node : graph.nodes) ++listing.operators[std::string(node.type())];
+  return listing;
+}
+
 std::string extension_of(const std::filesystem::path& path) {
   std::string extension = path.extension().string();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));

@@ -30,6 +30,9 @@ struct Importer {
   std::vector<std::string> (*operators)();
 };
 
+// The listing for a format whose terms are our own.
+ModelListing list_graph(std::string format, const Graph& graph);
+
 // The extension in lower case, with its dot.
 std::string extension_of(const std::filesystem::path& path);
 

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "converter/import/importer.h"
+
+namespace bitfold {
+
+const Importer& onnx_importer();
+
+}  // namespace bitfold
