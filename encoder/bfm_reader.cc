@@ -4,6 +4,7 @@
 #include "encoder/bfm_layout.h"
 #include "encoder/idst.h"
 #include "graph/limits.h"
+#include "graph/validate.h"
 #include "schemas/model_generated.h"
 
 namespace bitfold {
@@ -49,6 +50,7 @@ class BfmReader {
         fail("tensor '{}': {}", graph[id].name, error.what());
       }
     });
+    validate(graph);
     return graph;
   }
 
