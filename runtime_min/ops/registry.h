@@ -25,5 +25,16 @@ class Registry {
 
 // One per file of this folder.
 void add_conv_ops(Registry& registry);
+void add_elementwise_ops(Registry& registry);
+void add_indexing_ops(Registry& registry);
+void add_movement_ops(Registry& registry);
+void add_nms_ops(Registry& registry);
+void add_normalization_ops(Registry& registry);
+void add_pool_ops(Registry& registry);
+void add_product_ops(Registry& registry);
+void add_recurrent_ops(Registry& registry);
+void add_reduce_ops(Registry& registry);
+void add_resize_ops(Registry& registry);
+void add_shape_ops(Registry& registry);
 
 }  // namespace bitfold
