@@ -12,6 +12,7 @@ const Target& native_target() {
       .per_channel_activations = true,
       .float_layer_outputs = true,
       .float_dense_outputs = true,
+      .integer_operators = {op::Op::Pool, op::Op::Activate, op::Op::Binary, op::Op::Concat},
       .prefers_lane_budget = true,
       .asymmetric_static_weights = true,
       .blocked_static_weights = true,

@@ -1,0 +1,42 @@
+// What a layer's inputs look like: second moments of its patches, and of how the quantized model's differ from the
+// float model's.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/graph.h"
+#include "quantizer/matrix.h"
+
+namespace bitfold {
+
+// One value of one model, for every sample, as Activations::channel_rows gives it.
+struct Observed {
+  std::vector<Tensor> tensors;
+  const Quantization* quantization = nullptr;
+};
+
+struct LayerData {
+  Observed reference;  // the float model's input to the layer
+  Observed actual;     // the quantized model's
+  // The same for the residual, where the layer can make up for its error. Otherwise empty.
+  Observed reference_residual;
+  Observed actual_residual;
+  std::vector<Shape> output_shapes;  // not needed for Dense
+};
+
+// Of one group. With x the actual patch, and d the float model's sum less that of the same weights on x:
+struct Moments {
+  int64_t count = 0;  // patches seen
+  // Patches are in [kernel tap, channel] order.
+  Matrix covariance;  // cov(x, x), on and below the diagonal
+  Matrix cross;       // cov(x, d); empty if not asked for
+  std::vector<float> input_mean;
+  std::vector<float> error_mean;
+};
+
+// Looks at about `rows` patches, spread over the samples. Empty if there are none, or they are not finite.
+std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weights, const LayerData& data, int64_t rows,
+                                     bool with_cross);
+
+}  // namespace bitfold
