@@ -10,7 +10,7 @@
 #include "runtime_min/session.h"
 #include "runtime_min/threads.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Samples are added past the wanted count while all their activations together have fewer elements than this.
@@ -213,4 +213,4 @@ void Activations::run(const Graph& graph, const Node& node) {
   }
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -7,7 +7,7 @@
 #include "evaluation/samples.h"
 #include "graph/topology.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Which axis of a tensor a layer sums over.
 enum class ChannelAxis : uint8_t { Second, Last };
@@ -53,4 +53,4 @@ class Activations {
   bool large_ = false;
 };
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

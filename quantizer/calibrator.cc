@@ -6,7 +6,7 @@
 
 #include "quantizer/ranges.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 constexpr double kDefaultPercentile = 99.99;
@@ -167,8 +167,8 @@ Statistics Calibrator::measure(ValueId id, const Activations& floats) const {
 Range Calibrator::whole_range(ValueId id, Statistics& statistics) const {
   const Precision& asked = precision(id);
   const Range range =
-      bitfold::calibrate(statistics.histogram, asked.calibration.value_or(CalibrationMethod::LeastSquares),
-                         asked.percentile.value_or(kDefaultPercentile));
+      quantizer::calibrate(statistics.histogram, asked.calibration.value_or(CalibrationMethod::LeastSquares),
+                           asked.percentile.value_or(kDefaultPercentile));
   if (asked.calibration) return range;
   const int producer = topology_.producer(id);
   const Range bounds = producer == Topology::kNoNode ? Range{-INFINITY, INFINITY}
@@ -238,4 +238,4 @@ std::string Calibrator::hybrid_objection(const Node& layer, const Activations& f
   return quality < kLeastQuality ? fmt::format("weight-only, as 8 bits would leave its input {:.0f} dB", quality) : "";
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

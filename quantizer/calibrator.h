@@ -9,7 +9,7 @@
 #include "quantizer/placement.h"
 #include "quantizer/statistics.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Either a quantization, or how the layers that read the tensor should do without.
 struct Calibrated {
@@ -55,4 +55,4 @@ class Calibrator {
   std::unordered_map<ValueId, Range> shared_ranges_;
 };
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

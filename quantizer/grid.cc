@@ -8,7 +8,7 @@
 #include "graph/tensor.h"
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Small enough for any weights that matter, while its inverse and its product with an input scale stay normal.
@@ -211,4 +211,4 @@ Grid make_grid(const Spans& spans, const WeightFormat& format, float stretch, st
   return grid;
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

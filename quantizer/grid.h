@@ -10,7 +10,7 @@
 
 #include "quantizer/matrix.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Everything that limits a layer's codes.
 struct WeightFormat {
@@ -54,4 +54,4 @@ void clip_spans(const Matrix& panel, std::span<const float> importance, const We
 // A grid that the format can store, over the spans widened by `stretch`. `least_scales` is per channel, or empty.
 Grid make_grid(const Spans& spans, const WeightFormat& format, float stretch, std::span<const float> least_scales);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

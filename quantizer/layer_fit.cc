@@ -10,7 +10,7 @@
 #include "quantizer/simd.h"
 #include "runtime_min/threads.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Output channels per panel. Matrix products want wide ones; without them a panel should stay in cache.
@@ -247,4 +247,4 @@ class LayerFitter {
 
 FittedLayer fit_layer(LayerProblem problem) { return LayerFitter(std::move(problem)).fit(); }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

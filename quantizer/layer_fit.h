@@ -8,7 +8,7 @@
 #include "quantizer/grid.h"
 #include "quantizer/moments.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // How hard to look. The defaults give plain round-to-nearest.
 struct Search {
@@ -37,4 +37,4 @@ struct FittedLayer {
 
 FittedLayer fit_layer(LayerProblem problem);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -11,7 +11,7 @@
 #include "graph/topology.h"
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 constexpr int64_t kLeastTableSize = 1024;
@@ -43,21 +43,6 @@ bool matches_pattern(std::string_view pattern, std::string_view name) {
   return pattern.find_first_not_of('*', at) == std::string_view::npos;
 }
 
-bool rule_applies(const LayerRule& rule, const Node& node) {
-  if (rule.name.empty() && rule.type.empty()) return true;
-  return std::ranges::any_of(node.origins, [&](const Origin& origin) {
-    return (rule.name.empty() || matches_pattern(rule.name, origin.name)) &&
-           (rule.type.empty() || strcasecmp(rule.type.c_str(), origin.type.c_str()) == 0);
-  });
-}
-
-bool rule_applies_within(const LayerRule& rule, const std::vector<Node>& nodes) {
-  return std::ranges::any_of(nodes, [&](const Node& node) {
-    return rule_applies(rule, node) ||
-           std::ranges::any_of(node.blocks, [&](const Block& block) { return rule_applies_within(rule, block.nodes); });
-  });
-}
-
 void override_precision(Precision& base, const Precision& other) {
   if (other.mode) base.mode = other.mode;
   if (other.bits) base.bits = other.bits;
@@ -66,16 +51,6 @@ void override_precision(Precision& base, const Precision& other) {
   if (other.half_scales) base.half_scales = other.half_scales;
   if (other.calibration) base.calibration = other.calibration;
   if (other.percentile) base.percentile = other.percentile;
-}
-
-void check_precision(const Precision& precision) {
-  const int bits = precision.bits.value_or(8);
-  require(bits >= 2 && bits <= 8, "weights cannot have {} bits; use 2 to 8", bits);
-  require(precision.block.value_or(0) >= 0, "the block size is {}; use a positive size, or 0 for whole channels",
-          precision.block.value_or(0));
-  const double percentile = precision.percentile.value_or(100);
-  require(percentile > 50 && percentile <= 100, "the percentile is {}; it must be above 50, and at most 100",
-          percentile);
 }
 
 // Of the magnitudes' bits, which are ordered as the magnitudes are, with infinity and NaN on top.
@@ -96,37 +71,18 @@ Search search_for(int bits, const Settings& settings) {
   return {.clipping_tries = 24, .grids = 8, .sweeps = 3};
 }
 
-void add_note(std::string& note, std::string_view more) { note += fmt::format("{}{}", note.empty() ? "" : "; ", more); }
-
 }  // namespace
 
-Mode resolve_mode(const Graph& graph, const Settings& settings, bool has_samples) {
-  const bool has_ranges = std::ranges::any_of(graph.values, [](const Value& value) {
-    return !value.is_constant() && (value.quantization || !value.trained_ranges.empty());
+bool rule_applies(const LayerRule& rule, const Node& node) {
+  if (rule.name.empty() && rule.type.empty()) return true;
+  return std::ranges::any_of(node.origins, [&](const Origin& origin) {
+    return (rule.name.empty() || matches_pattern(rule.name, origin.name)) &&
+           (rule.type.empty() || strcasecmp(rule.type.c_str(), origin.type.c_str()) == 0);
   });
-  return settings.precision.mode.value_or(has_samples || has_ranges || !settings.ranges.empty() ? Mode::Static
-                                                                                                : Mode::Hybrid);
 }
 
-void check_settings(const Graph& graph, const Settings& settings) {
-  check_precision(settings.precision);
-  for (const LayerRule& rule : settings.rules) {
-    const std::string what = fmt::format("the rule for{}{}", rule.name.empty() ? "" : " name '" + rule.name + "'",
-                                         rule.type.empty() ? "" : " type '" + rule.type + "'");
-    in_context(what, [&] { check_precision(rule.precision); });
-    require(rule_applies_within(rule, graph.nodes), "{} matches no layer; `bitfold inspect` lists them", what);
-  }
-  if (settings.ranges.empty()) return;
-  const std::vector<std::string> names = tensor_names(graph);
-  const std::unordered_set<std::string_view> known(names.begin(), names.end());
-  for (const auto& [name, ranges] : settings.ranges) {
-    require(!name.empty() && known.contains(name), "there is a range for '{}', but the model has no such tensor", name);
-    require(!ranges.empty(), "the list of ranges for '{}' is empty", name);
-    for (const Range range : ranges) {
-      require(std::isfinite(range.max - range.min) && range.min <= range.max,
-              "the range of '{}' is [{}, {}]; it must be finite, with the minimum first", name, range.min, range.max);
-    }
-  }
+void LayerPlan::add_note(std::string_view more) {
+  if (!more.empty()) note += fmt::format("{}{}", note.empty() ? "" : "; ", more);
 }
 
 std::vector<std::string> tensor_names(const Graph& graph) {
@@ -247,7 +203,7 @@ std::vector<LayerPlan> plan_layers(Graph& graph, const Settings& settings, Mode 
       // Shared weights cannot hold the scales of one reader's input channels.
       if (plan.shared && plan.mode == Mode::Static && target.per_channel_activations) {
         plan.mode = Mode::Hybrid;
-        add_note(plan.note, "hybrid, so that its shared weights are stored once");
+        plan.add_note("hybrid, so that its shared weights are stored once");
       }
     }
   }
@@ -285,7 +241,7 @@ LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan,
   const bool half_suffices = largest < 3e4F && largest > std::ldexp(1.0F, plan.bits - 17);
   format.half_scales = precision.half_scales.value_or(narrow_model && !is_static) && half_suffices &&
                        !format.integer_zero_points && !(is_static && target.per_channel_activations);
-  if (precision.half_scales.value_or(false) && !format.half_scales) add_note(plan.note, "its scales need fp32");
+  if (precision.half_scales.value_or(false) && !format.half_scales) plan.add_note("its scales need fp32");
 
   const size_t ranges = value.trained_ranges.size();
   if (format.block == 0 && (ranges == 1 || ranges == static_cast<size_t>(shape[0]))) {
@@ -296,4 +252,4 @@ LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan,
   return problem;
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -7,7 +7,7 @@
 #include "quantizer/layer_fit.h"
 #include "quantizer/quantizer.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 struct LayerPlan {
   ValueId weights = kNoValue;  // of a layer or an embedding table, if they are to be quantized
@@ -17,7 +17,11 @@ struct LayerPlan {
   int bits = 8;
   Precision precision;
   std::string note;
+
+  void add_note(std::string_view more);
 };
+
+bool rule_applies(const LayerRule& rule, const Node& node);
 
 // The input of a node that holds weights (a Conv's, or an embedding table), or kNoValue.
 ValueId weights_of(const Graph& graph, const Node& node);
@@ -41,4 +45,4 @@ LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan,
 // How saved ranges know a tensor: by its name, or failing that by its producer's.
 std::vector<std::string> tensor_names(const Graph& graph);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -6,7 +6,7 @@
 #include "graph/shape.h"
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Triangles are halved down to this size, so that nearly all of the work is in large matrix products.
@@ -118,4 +118,4 @@ void substitute_backward(const Matrix& factor, Matrix& x, const std::function<vo
   backward_rows(factor, x, 0, x.rows, finish);
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -7,7 +7,7 @@
 
 #include "runtime_min/kernels/matmul.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Row-major, and zero when made.
 struct Matrix {
@@ -57,4 +57,4 @@ void solve(const Matrix& factor, Matrix& x);
 // From the last row k of x to the first: subtracts factor[k][j] * x[j] for each j > k, then lets `finish` change it.
 void substitute_backward(const Matrix& factor, Matrix& x, const std::function<void(int64_t)>& finish);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

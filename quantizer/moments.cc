@@ -8,7 +8,7 @@
 #include "quantizer/simd.h"
 #include "runtime_min/threads.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Patches are unfolded this many at a time. Depthwise layers do little with each, so theirs should stay in cache.
@@ -95,10 +95,11 @@ class Unfolder {
         actual_(data.actual.quantization, sizes.groups * sizes.channels),
         reference_residual_(data.reference_residual.quantization, weights[0]),
         actual_residual_(data.actual_residual.quantization, weights[0]) {
-    for (size_t i = 0; i < data.actual.tensors.size(); ++i) {
-      geometries_.emplace_back(conv, weights, data.actual.tensors[i].shape(),
-                               data.output_shapes.empty() ? Shape() : data.output_shapes[i]);
-    }
+    for (const Tensor& tensor : data.actual.tensors) geometries_.emplace_back(conv, weights, tensor.shape());
+    const auto is_whole = [&](const Observed& residual) {
+      return std::ranges::equal(residual.tensors, geometries_, {}, &Tensor::shape, &PatchGeometry::output_shape);
+    };
+    with_residual_ = is_whole(data.reference_residual) && is_whole(data.actual_residual);
   }
 
   const std::vector<PatchGeometry>& geometries() const { return geometries_; }
@@ -116,7 +117,7 @@ class Unfolder {
         read_patch(reference_, data_.reference.tensors[sample], taps, chunk.missing[row]);
         subtract_from(chunk.missing[row], chunk.actual[row], chunk.actual.columns);
         const int64_t outputs = chunk.errors.columns;
-        if (data_.actual_residual.tensors.empty()) {
+        if (!with_residual_) {
           std::fill_n(chunk.errors[row], outputs, 0.0F);
           continue;
         }
@@ -148,6 +149,7 @@ class Unfolder {
   const LayerData& data_;
   ChannelReader reference_, actual_, reference_residual_, actual_residual_;
   std::vector<PatchGeometry> geometries_;
+  bool with_residual_ = false;
 };
 
 // Sums over patches. Inputs are taken relative to the first chunk's mean, or the covariance of a channel with a large
@@ -300,6 +302,11 @@ std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weight
                                      bool with_cross) {
   const Shape& shape = weights.shape();
   const LayerSizes sizes{conv.groups, shape[1], dim_product(shape, 2, shape.size()), shape[0] / conv.groups};
+  const auto fits = [&](const Tensor& tensor) { return tensor.shape()[1] == sizes.groups * sizes.channels; };
+  if (!std::ranges::equal(data.reference.tensors, data.actual.tensors, {}, &Tensor::shape, &Tensor::shape) ||
+      !std::ranges::all_of(data.actual.tensors, fits)) {
+    return {};
+  }
   const Unfolder unfolder(conv, shape, sizes, data);
   const std::vector<Pick> picks = pick_positions(unfolder.geometries(), rows);
   if (picks.empty()) return {};
@@ -316,4 +323,4 @@ std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weight
   return sums.finish();
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -8,7 +8,7 @@
 #include "graph/graph.h"
 #include "quantizer/matrix.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // One value of one model, for every sample, as Activations::channel_rows gives it.
 struct Observed {
@@ -22,7 +22,6 @@ struct LayerData {
   // The same for the residual, where the layer can make up for its error. Otherwise empty.
   Observed reference_residual;
   Observed actual_residual;
-  std::vector<Shape> output_shapes;  // not needed for Dense
 };
 
 // Of one group. With x the actual patch, and d the float model's sum less that of the same weights on x:
@@ -35,8 +34,9 @@ struct Moments {
   std::vector<float> error_mean;
 };
 
-// Looks at about `rows` patches, spread over the samples. Empty if there are none, or they are not finite.
+// Looks at about `rows` patches, spread over the samples. Empty if there are none, if they are not finite, or if the
+// two models' shapes differ, as when rounding changes how many boxes a detector keeps.
 std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weights, const LayerData& data, int64_t rows,
                                      bool with_cross);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

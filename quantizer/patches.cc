@@ -4,16 +4,12 @@
 
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 BITFOLD_SIMD void decode_channels(const uint8_t* codes, const float* scales, const float* zero_points, int64_t count,
                                   float* __restrict out) {
   for (int64_t i = 0; i < count; ++i) out[i] = (static_cast<float>(codes[i]) - zero_points[i]) * scales[i];
-}
-
-int64_t entry_or(const std::vector<int64_t>& list, size_t index, int64_t otherwise) {
-  return index < list.size() ? list[index] : otherwise;
 }
 
 }  // namespace
@@ -37,27 +33,23 @@ void ChannelReader::read(const Tensor& tensor, int64_t position, int64_t first_c
   }
 }
 
-PatchGeometry::PatchGeometry(const op::ConvT& conv, const Shape& weights, const Shape& input, const Shape& output)
-    : positions_(input[0]), transposed_(conv.form == op::ConvForm::Transposed) {
-  for (size_t i = 0; i + 2 < weights.size(); ++i) {
-    Axis axis{
-        input[i + 2], output[i + 2], weights[i + 2], entry_or(conv.strides, i, 1), entry_or(conv.dilations, i, 1), 0};
-    const int64_t span = (axis.kernel - 1) * axis.dilation + 1;
-    const int64_t total =
-        transposed_ ? (axis.input - 1) * axis.stride + span + entry_or(conv.output_padding, i, 0) - axis.output
-                    : (axis.output - 1) * axis.stride + span - axis.input;
-    if (conv.pad_mode == op::PadMode::Explicit) axis.pad = entry_or(conv.pads, i, 0);
-    if (conv.pad_mode == op::PadMode::SameUpper) axis.pad = std::max<int64_t>(total, 0) / 2;
-    if (conv.pad_mode == op::PadMode::SameLower) axis.pad = ceil_div(std::max<int64_t>(total, 0), 2);
-    axes_.push_back(axis);
+PatchGeometry::PatchGeometry(const op::ConvT& conv, const Shape& weights, const Shape& input)
+    : output_{input[0], weights[0]}, positions_(input[0]), transposed_(conv.form == op::ConvForm::Transposed) {
+  if (conv.form == op::ConvForm::Dense) return;
+  const WindowAttributes window{
+      {weights.begin() + 2, weights.end()}, conv.strides, conv.dilations, conv.pad_mode, conv.pads};
+  axes_ = transposed_ ? resolve_transposed_window(window, input, conv.output_padding, conv.output_size)
+                      : resolve_window(window, input);
+  for (const WindowAxis& axis : axes_) {
+    output_.push_back(axis.output);
     positions_ *= axis.output;
   }
 }
 
-int64_t PatchGeometry::input_coordinate(const Axis& axis, int64_t output, int64_t tap) const {
-  int64_t coordinate = output * axis.stride + tap * axis.dilation - axis.pad;
+int64_t PatchGeometry::input_coordinate(const WindowAxis& axis, int64_t output, int64_t tap) const {
+  int64_t coordinate = output * axis.stride + tap * axis.dilation - axis.pad_before;
   if (transposed_) {
-    const int64_t spread = output + axis.pad - tap * axis.dilation;
+    const int64_t spread = output + axis.pad_before - tap * axis.dilation;
     coordinate = spread % axis.stride == 0 ? spread / axis.stride : kPadding;
   }
   return coordinate >= 0 && coordinate < axis.input ? coordinate : kPadding;
@@ -84,4 +76,4 @@ void PatchGeometry::locate(int64_t output_position, std::vector<int64_t>& taps) 
   for (int64_t& tap : taps) tap = tap == kPadding ? kPadding : tap + output_position * stride;
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -4,8 +4,9 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "runtime_min/ops/window.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Reads runs of channels as real values, from a tensor with channels innermost.
 class ChannelReader {
@@ -25,21 +26,20 @@ class PatchGeometry {
  public:
   static constexpr int64_t kPadding = -1;
 
-  PatchGeometry(const op::ConvT& conv, const Shape& weights, const Shape& input, const Shape& output);
+  PatchGeometry(const op::ConvT& conv, const Shape& weights, const Shape& input);
 
+  const Shape& output_shape() const { return output_; }
   int64_t output_positions() const { return positions_; }
   // Fills in the input position of each tap.
   void locate(int64_t output_position, std::vector<int64_t>& taps) const;
 
  private:
-  struct Axis {
-    int64_t input, output, kernel, stride, dilation, pad;
-  };
-  int64_t input_coordinate(const Axis& axis, int64_t output, int64_t tap) const;
+  int64_t input_coordinate(const WindowAxis& axis, int64_t output, int64_t tap) const;
 
-  std::vector<Axis> axes_;
+  std::vector<WindowAxis> axes_;
+  Shape output_;
   int64_t positions_;
   bool transposed_;
 };
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // Maps with fewer positions than this cost nothing to keep in float.
@@ -278,4 +278,4 @@ std::vector<Demand> find_demands(const Graph& graph, const std::vector<LayerPlan
   return DemandFinder(graph, plans, target).find();
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -8,7 +8,7 @@
 #include "quantizer/activations.h"
 #include "quantizer/layer_plans.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // What the readers of one value want of it.
 struct Demand {
@@ -44,4 +44,4 @@ bool runs_on_codes(const Node& node, const Target& target);
 // Axis 1 of the value's shape hint, or 0.
 int64_t channel_count(const Value& value);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -2,323 +2,39 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 #include <unordered_set>
 
-#include "quantizer/calibrator.h"
+#include "graph/topology.h"
+#include "quantizer/layer_plans.h"
+#include "quantizer/walk.h"
 
 namespace bitfold {
 namespace {
 
-// How much data to look at. Narrow weights gain much more from it than 8-bit ones.
-struct Budget {
-  size_t samples;
-  size_t most_samples;  // if they are tiny
-  int64_t least_rows;   // patches for a layer's moments
-  int64_t rows_per_input;
-};
-
-Budget budget_for(const Settings& settings, bool narrow) {
-  Budget budget{32, 256, 512, 6};
-  if (narrow) budget = {128, 512, 4096, 32};
-  if (settings.effort == Effort::Fast) budget = narrow ? Budget{32, 128, 1024, 8} : Budget{16, 64, 256, 4};
-  if (settings.effort == Effort::Max) budget = {512, 2048, 16384, 64};
-  if (settings.max_samples > 0) budget.samples = budget.most_samples = settings.max_samples;
-  return budget;
+void check_precision(const Precision& precision) {
+  const int bits = precision.bits.value_or(8);
+  require(bits >= 2 && bits <= 8, "weights cannot have {} bits; use 2 to 8", bits);
+  require(precision.block.value_or(0) >= 0, "the block size is {}; use a positive size, or 0 for whole channels",
+          precision.block.value_or(0));
+  const double percentile = precision.percentile.value_or(100);
+  require(percentile > 50 && percentile <= 100, "the percentile is {}; it must be above 50, and at most 100",
+          percentile);
 }
 
-// Leaves room for the correction of the bias, and for the sum that it is added to.
-constexpr float kLargestIntegerBias = 0x1p28F;
-// The 4-channel lane budget is worth its noise in layers that use each weight at least this often.
-constexpr int64_t kLeastUses = 16;
-
-void append_note(std::string& note, std::string_view more) {
-  if (!more.empty()) note += fmt::format("{}{}", note.empty() ? "" : "; ", more);
+bool rule_applies_within(const LayerRule& rule, const std::vector<Node>& nodes) {
+  return std::ranges::any_of(nodes, [&](const Node& node) {
+    return quantizer::rule_applies(rule, node) ||
+           std::ranges::any_of(node.blocks, [&](const Block& block) { return rule_applies_within(rule, block.nodes); });
+  });
 }
-
-op::Arithmetic arithmetic_of(Mode mode) {
-  return mode == Mode::Static ? op::Arithmetic::Static
-                              : (mode == Mode::Hybrid ? op::Arithmetic::Hybrid : op::Arithmetic::Float);
-}
-
-// Walks the float graph in order, building the quantized one beside it, and takes the samples through both.
-class Walk {
- public:
-  Walk(Graph graph, const Settings& settings, const Target& target, Mode mode)
-      : source_(std::move(graph)),
-        settings_(settings),
-        target_(target),
-        mode_(mode),
-        plans_(plan_layers(source_, settings, mode, target)),
-        demands_(find_demands(source_, plans_, target)),
-        topology_(source_),
-        calibrator_(source_, plans_, demands_, settings, target),
-        graph_{.values = source_.values, .inputs = source_.inputs, .outputs = source_.outputs} {}
-
-  Quantized run(const SampleSource* calibration, const QuantizeProgress& progress) {
-    if (calibration != nullptr) load_samples(*calibration);
-    for (size_t index = 0; index < source_.nodes.size(); ++index) {
-      visit(index);
-      if (progress) progress(index + 1, source_.nodes.size());
-    }
-    result_.mode = mode_;
-    result_.graph = std::move(graph_);
-    return std::move(result_);
-  }
-
- private:
-  const Demand& demand(ValueId id) const { return demands_[static_cast<size_t>(id)]; }
-  bool fits() const { return actuals_.samples() > 0; }
-
-  void load_samples(const SampleSource& calibration) {
-    const auto any_plan = [&](const auto& test) { return std::ranges::any_of(plans_, test); };
-    const bool any_static = any_plan([](const LayerPlan& plan) { return plan.mode == Mode::Static; });
-    if (settings_.round_to_nearest && !any_static) return;
-    const Budget budget = budget_for(settings_, any_plan([](const LayerPlan& plan) { return plan.bits < 7; }));
-    const Batch batch = load_batch(source_, calibration, budget.samples, budget.most_samples, settings_.memory_limit);
-    result_.fitted_samples = batch.indices;
-    if (any_static && !target_.per_channel_activations) calibrator_.share_ranges(batch);
-    floats_ = Activations(source_, batch);
-    if (!settings_.round_to_nearest) actuals_ = floats_;
-  }
-
-  void visit(size_t index) {
-    const Node& original = source_.nodes[index];
-    LayerPlan& plan = plans_[index];
-    Node node = original;
-    const auto* conv = node.as<op::ConvT>();
-    const bool layer = conv != nullptr && plan.weights != kNoValue;
-    const bool feeds_layer =
-        std::ranges::any_of(node.outputs, [&](ValueId id) { return id != kNoValue && demand(id).feeds_layer; });
-    // A convolution is run for its output's shape too.
-    if (floats_.samples() > 0 && (feeds_layer || (layer && (conv->form != op::ConvForm::Dense || rounds_all(node))))) {
-      floats_.run(source_, original);
-    }
-    in_context(node.describe(), [&] {
-      if (layer) settle_input(node, plan);
-      if (plan.weights != kNoValue) quantize_weights(original, node, plan);
-      for (Block& block : node.blocks) quantize_block(block, node);
-      for (size_t output = 0; output < node.outputs.size(); ++output) settle_output(node, output, plan);
-    });
-    if (!plan.note.empty()) node.note = plan.note;
-    floats_.release_dead(original, static_cast<int>(index), topology_);
-    if (fits() && feeds_layer) actuals_.run(graph_, node);
-    actuals_.release_dead(original, static_cast<int>(index), topology_);
-    for (const ValueId id : original.inputs) {
-      if (!actuals_.has(id) && rounded_copies_.contains(id)) actuals_.release(rounded_copies_[id]);
-    }
-    graph_.nodes.push_back(std::move(node));
-  }
-
-  const Calibrated& calibrated(ValueId id) {
-    const auto found = calibrations_.find(id);
-    return found != calibrations_.end() ? found->second : calibrations_[id] = calibrator_.calibrate(id, floats_);
-  }
-
-  void apply(const Calibrated& choice, ValueId id) {
-    graph_[id].quantization = choice.quantization;
-    result_.tensors.push_back(choice.facts);
-    result_.tensors.back().value = id;
-  }
-
-  // Gives a Static layer a rounded input, or makes it a layer that needs none.
-  void settle_input(Node& node, LayerPlan& plan) {
-    const ValueId id = node.inputs[kConvData];
-    if (plan.mode == Mode::Hybrid && !settings_.round_to_nearest) {
-      const std::string objection = calibrator_.hybrid_objection(node, floats_);
-      if (!objection.empty()) plan.mode = Mode::WeightOnly;
-      append_note(plan.note, objection);
-    }
-    if (plan.mode != Mode::Static || graph_[id].quantization) return;
-    const Calibrated& choice = calibrated(id);
-    if (!choice.quantization) {
-      plan.mode = choice.fallback;
-      return append_note(plan.note, choice.note);
-    }
-    if (!rounded_copies_.contains(id)) {
-      const ValueId copy = rounded_copies_[id] = graph_.add_node(op::IdentityT(), {id});
-      graph_[copy].shape = graph_[id].shape;
-      apply(choice, copy);
-      if (fits()) actuals_.run(graph_, graph_.nodes.back());
-    }
-    node.inputs[kConvData] = rounded_copies_[id];
-  }
-
-  // Whether the target runs this layer in integers only if its output is rounded.
-  bool rounds_all(const Node& layer) const {
-    const bool dense = layer.as<op::ConvT>()->form == op::ConvForm::Dense;
-    return !target_.float_layer_outputs && !(dense && target_.float_dense_outputs);
-  }
-
-  bool should_round(const Node& node, ValueId id, const LayerPlan& plan) const {
-    const Demand& wants = demand(id);
-    const std::vector<ValueId> inputs = variable_inputs(graph_, node);
-    const auto rounded = [&](ValueId input) { return graph_[input].quantization.has_value(); };
-    const bool is_static = plan.mode == Mode::Static;
-    if (is_static && rounds_all(node)) return true;
-    if (!target_.float_layer_outputs && wants.feeds_layer && !inputs.empty() && runs_on_codes(node, target_) &&
-        std::ranges::all_of(inputs, rounded)) {
-      return true;
-    }
-    if (!wants.wanted || wants.blocked) return false;
-    // A layer gives per-channel codes along its own channel axis only.
-    if (is_static) return !target_.per_channel_activations || channel_axis(*node.as<op::ConvT>()) == wants.axis();
-    return wants.direct || std::ranges::any_of(inputs, rounded);
-  }
-
-  void settle_output(const Node& node, size_t index, const LayerPlan& plan) {
-    const ValueId id = node.outputs[index];
-    if (id == kNoValue || graph_[id].quantization || demand(id).pinned) return;
-    const bool given = !source_[id].trained_ranges.empty() || settings_.ranges.contains(source_[id].name);
-    // Moving codes adds no rounding, but only some targets can move them with a scale per channel anywhere.
-    const bool may_inherit =
-        target_.per_channel_activations ? demand(id).wanted && !demand(id).dense_readers : demand(id).feeds_layer;
-    if (may_inherit && !given) graph_[id].quantization = inherited_quantization(graph_, node, index, target_);
-    if (graph_[id].quantization || !should_round(node, id, plan)) return;
-    if (calibrated(id).quantization) apply(calibrated(id), id);
-  }
-
-  void quantize_weights(const Node& original, Node& node, LayerPlan& plan) {
-    auto* conv = node.as<op::ConvT>();
-    if (conv != nullptr) conv->arithmetic = arithmetic_of(plan.mode);
-    if (graph_[plan.weights].packed) return;
-    // A tied table waits for the layer that multiplies by it, which can tell what errors matter.
-    const auto is_layer = [&](int reader) { return source_.nodes[static_cast<size_t>(reader)].as<op::ConvT>(); };
-    if (conv == nullptr && plan.shared && std::ranges::any_of(topology_.readers(plan.weights), is_layer)) return;
-
-    LayerProblem problem = pose_problem(graph_, node, plan, settings_, target_);
-    if (plan.mode == Mode::Static) add_static_limits(node, problem);
-    if (conv != nullptr && fits() && problem.trained_ranges.empty()) add_moments(original, node, plan, problem);
-    // With no data, a long search is not worth its time.
-    if (problem.moments.empty() && settings_.effort != Effort::Max) {
-      problem.search.clipping_tries = std::min(problem.search.clipping_tries, 6);
-    }
-    const FittedLayer fitted = fit_layer(std::move(problem));
-    graph_.set_packed(plan.weights, fitted.weights);
-    if (conv != nullptr) settle_bias(node, fitted, plan.mode == Mode::Static);
-  }
-
-  void add_static_limits(const Node& node, LayerProblem& problem) const {
-    const Quantization& input = *graph_[node.inputs[kConvData]].quantization;
-    const Shape& shape = problem.weights.shape();
-    if (input.per_channel()) {
-      require(std::ssize(input.scales) == shape[1] * problem.groups, "its input has {} scales for {} channels",
-              input.scales.size(), shape[1] * problem.groups);
-      problem.input_scales = input.scales;
-      problem.trained_ranges.clear();
-    }
-    if (!target_.integer_bias) return;
-    problem.least_scales = bias_of(node, shape[0]);
-    for (float& value : problem.least_scales) value = (std::abs(value) + 1e-3F) / input.scale() / kLargestIntegerBias;
-  }
-
-  void add_moments(const Node& original, const Node& node, const LayerPlan& plan, LayerProblem& problem) const {
-    const op::ConvT& conv = *node.as<op::ConvT>();
-    if (!floats_.has(original.inputs[kConvData])) return;
-    const auto observe = [&](const Activations& activations, const Graph& graph, ValueId id) {
-      const std::optional<Quantization>& quantization = graph[id].quantization;
-      return Observed{activations.channel_rows(graph, id, channel_axis(conv)), quantization ? &*quantization : nullptr};
-    };
-    LayerData data{observe(floats_, source_, original.inputs[kConvData]),
-                   observe(actuals_, graph_, node.inputs[kConvData])};
-    const Shape& shape = problem.weights.shape();
-    int64_t positions = 0;
-    for (size_t i = 0; i < data.actual.tensors.size(); ++i) {
-      const Shape& input = data.actual.tensors[i].shape();
-      // Rounding can change how many boxes a detector keeps, and then the two models' rows no longer pair up.
-      if (input != data.reference.tensors[i].shape() || input[1] != shape[1] * conv.groups) return;
-      const bool dense = conv.form == op::ConvForm::Dense;
-      data.output_shapes.push_back(dense ? Shape{input[0], shape[0]} : floats_[node.outputs[0]][i].shape());
-      positions += element_count(data.output_shapes.back()) / shape[0];
-    }
-    const ValueId residual = node.input(kConvResidual);
-    if (floats_.has(residual) && !conv.late_residual) {
-      data.reference_residual = observe(floats_, source_, residual);
-      data.actual_residual = observe(actuals_, graph_, residual);
-      const auto whole = [&](const Observed& observed) {
-        return std::ranges::equal(observed.tensors, data.output_shapes, {}, &Tensor::shape);
-      };
-      if (!whole(data.reference_residual) || !whole(data.actual_residual)) data.actual_residual = {};
-    }
-    const Budget budget = budget_for(settings_, plan.bits < 7);
-    const int64_t rows = std::max(budget.least_rows, budget.rows_per_input * problem.weights.size() / shape[0]);
-    problem.moments = measure_moments(conv, problem.weights, data, rows, !plan.shared);
-    if (problem.format.lane_channels > 0 && conv.form != op::ConvForm::Dense &&
-        positions >= kLeastUses * std::ssize(data.output_shapes)) {
-      problem.format.lane_channels = 4;
-    }
-  }
-
-  // Zeros where the layer has none; empty where it is not one constant per channel.
-  std::vector<float> bias_of(const Node& node, int64_t channels) const {
-    const ValueId id = node.input(kConvBias);
-    if (id == kNoValue) return std::vector<float>(static_cast<size_t>(channels));
-    const std::optional<Constant>& bias = graph_[id].constant;
-    if (!bias || bias->size() != channels) return {};
-    std::vector<float> values = bias->load().to_floats();
-    require(std::ranges::none_of(values, [](float value) { return std::isnan(value); }), "its bias '{}' holds NaN",
-            graph_[id].name);
-    return values;
-  }
-
-  void settle_bias(Node& node, const FittedLayer& fitted, bool is_static) {
-    std::vector<float> bias = bias_of(node, fitted.weights->rows());
-    if (bias.empty() || fitted.bias_change.empty()) return;
-    for (size_t i = 0; i < bias.size(); ++i) {
-      if (std::isfinite(fitted.bias_change[i])) bias[i] += fitted.bias_change[i];
-      if (!is_static || !target_.integer_bias || fitted.weights->blocks() > 1) continue;
-      const float step = graph_[node.inputs[kConvData]].quantization->scale() * fitted.weights->scales[i];
-      bias[i] = std::clamp(std::nearbyint(bias[i] / step), -4 * kLargestIntegerBias, 4 * kLargestIntegerBias) * step;
-    }
-    const ValueId old = node.input(kConvBias);
-    if (old != kNoValue && topology_.only_reader(old) != Topology::kNoNode) {
-      graph_.set_constant(old, Constant(Tensor::of(bias)));
-    } else {
-      node.set_input(kConvBias, graph_.add_constant(Tensor::of(bias)));
-    }
-  }
-
-  // Samples do not enter a conditional's blocks, so their layers are quantized from the weights alone.
-  void quantize_block(Block& block, const Node& owner) {
-    for (Node& node : block.nodes) {
-      for (Block& inner : node.blocks) quantize_block(inner, owner);
-      if (node.as<op::ConvT>() == nullptr) continue;
-      LayerPlan plan =
-          plan_layer(source_, node, settings_, mode_, is_depthwise(source_, node) ? "a depthwise layer" : "");
-      if (plan.mode == Mode::Static) {
-        plan.mode = target_.hybrid_fallback ? Mode::Hybrid : Mode::WeightOnly;
-        append_note(plan.note, "not calibrated, as it is inside a conditional");
-      }
-      if (plan.weights != kNoValue && !graph_[plan.weights].packed) {
-        graph_.set_packed(plan.weights, fit_layer(pose_problem(source_, node, plan, settings_, target_)).weights);
-      }
-      if (plan.weights != kNoValue) node.as<op::ConvT>()->arithmetic = arithmetic_of(plan.mode);
-      node.note = plan.note;
-    }
-  }
-
-  Graph source_;
-  const Settings& settings_;
-  const Target& target_;
-  Mode mode_;
-  std::vector<LayerPlan> plans_;
-  std::vector<Demand> demands_;
-  Topology topology_;
-  Calibrator calibrator_;
-
-  Graph graph_;  // shares the source's value ids
-  Activations floats_;
-  Activations actuals_;  // empty unless layers are fitted
-  std::unordered_map<ValueId, Calibrated> calibrations_;
-  std::unordered_map<ValueId, ValueId> rounded_copies_;
-  Quantized result_;
-};
 
 std::vector<LayerFacts> layer_facts(const Graph& graph) {
   std::vector<LayerFacts> layers;
   std::unordered_set<ValueId> counted;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
-    const ValueId id = weights_of(graph, node);
+    const ValueId id = quantizer::weights_of(graph, node);
     if (id == kNoValue || !graph[id].is_constant()) continue;
     LayerFacts facts{.node = index,
                      .name = std::string(node.name()),
@@ -344,6 +60,35 @@ std::vector<LayerFacts> layer_facts(const Graph& graph) {
 
 }  // namespace
 
+Mode resolve_mode(const Graph& graph, const Settings& settings, bool has_samples) {
+  const bool has_ranges = std::ranges::any_of(graph.values, [](const Value& value) {
+    return !value.is_constant() && (value.quantization || !value.trained_ranges.empty());
+  });
+  return settings.precision.mode.value_or(has_samples || has_ranges || !settings.ranges.empty() ? Mode::Static
+                                                                                                : Mode::Hybrid);
+}
+
+void check_settings(const Graph& graph, const Settings& settings) {
+  check_precision(settings.precision);
+  for (const LayerRule& rule : settings.rules) {
+    const std::string what = fmt::format("the rule for{}{}", rule.name.empty() ? "" : " name '" + rule.name + "'",
+                                         rule.type.empty() ? "" : " type '" + rule.type + "'");
+    in_context(what, [&] { check_precision(rule.precision); });
+    require(rule_applies_within(rule, graph.nodes), "{} matches no layer; `bitfold inspect` lists them", what);
+  }
+  if (settings.ranges.empty()) return;
+  const std::vector<std::string> names = quantizer::tensor_names(graph);
+  const std::unordered_set<std::string_view> known(names.begin(), names.end());
+  for (const auto& [name, ranges] : settings.ranges) {
+    require(!name.empty() && known.contains(name), "there is a range for '{}', but the model has no such tensor", name);
+    require(!ranges.empty(), "the list of ranges for '{}' is empty", name);
+    for (const Range range : ranges) {
+      require(std::isfinite(range.max - range.min) && range.min <= range.max,
+              "the range of '{}' is [{}, {}]; it must be finite, with the minimum first", name, range.min, range.max);
+    }
+  }
+}
+
 Quantized quantize(const Graph& graph, const SampleSource* calibration, const Settings& settings, const Target& target,
                    const QuantizeProgress& progress) {
   check_settings(graph, settings);
@@ -351,7 +96,7 @@ Quantized quantize(const Graph& graph, const SampleSource* calibration, const Se
   require(
       mode != Mode::Static || calibration != nullptr || resolve_mode(graph, {.ranges = settings.ranges}, false) == mode,
       "static mode needs calibration data or saved ranges; give one of them, or use hybrid mode");
-  Quantized result = Walk(graph, settings, target, mode).run(calibration, progress);
+  Quantized result = quantizer::walk(graph, calibration, settings, target, quantizer::Coupling::Sequential, progress);
   // Biases that were replaced, and ranges that were used, have no place in a file.
   const std::vector<Node> nodes = result.graph.nodes;
   for (Value& value : result.graph.values) value.trained_ranges.clear();

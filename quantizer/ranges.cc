@@ -6,7 +6,7 @@
 
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 constexpr int kBins = Histogram::kBins;
@@ -183,4 +183,4 @@ RoundingQuality rounding_quality(const Matrix& rows, const Quantization& quantiz
   return {decibels(signal, noise / static_cast<double>(count)), decibels(signal, summary(row_noises))};
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

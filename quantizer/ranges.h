@@ -7,7 +7,7 @@
 #include "quantizer/quantizer.h"
 #include "quantizer/statistics.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // The range for a whole tensor.
 Range calibrate(const Histogram& histogram, CalibrationMethod method, double percentile);
@@ -30,4 +30,4 @@ struct RoundingQuality {
 RoundingQuality rounding_quality(const Matrix& rows, const Quantization& quantization,
                                  std::span<const float> importance, bool typical_row);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

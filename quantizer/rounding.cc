@@ -5,7 +5,7 @@
 #include "graph/target.h"
 #include "quantizer/simd.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 // One row of a panel, with its grid and the codes that each channel may still take.
@@ -168,4 +168,4 @@ void keep_better(Rounding& best, const Rounding& other) {
   }
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -5,7 +5,7 @@
 
 #include "quantizer/grid.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // How errors e in one channel's weights add up in its output: e'He, with H the damped covariance of the inputs.
 struct Curvature {
@@ -33,4 +33,4 @@ void descend(const Matrix& panel, const WeightFormat& format, const Curvature& c
 // Takes from `other` the channels where it has the smaller loss.
 void keep_better(Rounding& best, const Rounding& other);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -8,7 +8,7 @@
 #define BITFOLD_SIMD
 #endif
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Unlike std::min and std::max, these take values, which is what lets loops over them vectorize.
 inline float lesser(float a, float b) { return a < b ? a : b; }
@@ -20,4 +20,4 @@ inline float nearest_within(float value, float low, float high) {
   return (lesser(greater(value, low), high) + kDropsFraction) - kDropsFraction;
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

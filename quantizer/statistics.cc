@@ -6,7 +6,7 @@
 #include "quantizer/simd.h"
 #include "runtime_min/threads.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 namespace {
 
 constexpr int64_t kSampledValues = 32768;
@@ -105,4 +105,4 @@ Statistics measure_statistics(const std::vector<Tensor>& tensors, bool exhaustiv
   return result;
 }
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer

@@ -6,7 +6,7 @@
 #include "graph/quantization.h"
 #include "quantizer/matrix.h"
 
-namespace bitfold {
+namespace bitfold::quantizer {
 
 // Equal bins across a range. Exact zeros are counted apart, since every quantization holds them exactly.
 struct Histogram {
@@ -32,4 +32,4 @@ struct Statistics {
 // rows and every channel's extremes. If samples differ in their channel count, they are seen as one channel.
 Statistics measure_statistics(const std::vector<Tensor>& tensors, bool exhaustive);
 
-}  // namespace bitfold
+}  // namespace bitfold::quantizer
