@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "converter/export/onnx/onnx.h"
 #include "converter/import/importer.h"
 #include "converter/output_files.h"
 #include "encoder/bfm.h"
@@ -18,6 +19,7 @@ void write_bfm_file(const Graph& graph, const std::filesystem::path& out, const 
 const std::vector<Exporter>& exporters() {
   static const std::vector<Exporter> all = {
       {.extension = ".bfm", .targets = {&native_target()}, .write = write_bfm_file},
+      onnx_exporter(),
   };
   return all;
 }
@@ -61,6 +63,15 @@ void check_exportable(const Graph& graph, const Target& target, const ExportPlan
       in_context(fmt::format("target {}", target.name), [&] { exporter.check(graph, target, plan); });
     }
   }
+}
+
+std::optional<Graph> as_written(const Graph& graph, const Target& target) {
+  for (const Exporter& exporter : exporters()) {
+    if (exporter.as_written != nullptr && target_named(exporter.targets, target.name) != nullptr) {
+      return exporter.as_written(graph, target);
+    }
+  }
+  return std::nullopt;
 }
 
 void write_model(const Graph& graph, const std::filesystem::path& out, const Target& target, OutputFiles& files) {

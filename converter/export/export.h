@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +36,10 @@ void check_exportable(const Graph& graph, const Target& target, const ExportPlan
 // Adds `out`, and any side files, to `files`. The caller commits them.
 void write_model(const Graph& graph, const std::filesystem::path& out, const Target& target, OutputFiles& files);
 
+// The graph that computes what the written file will, where that is not `graph` itself: measure that one. ONNX rounds
+// a Hybrid layer's input more coarsely than we do. Values keep their ids, and nodes their origins.
+std::optional<Graph> as_written(const Graph& graph, const Target& target);
+
 // One format's row in export.cc.
 struct Exporter {
   std::string_view extension;
@@ -42,6 +47,8 @@ struct Exporter {
   // May be null. Gets the arguments of check_exportable.
   void (*check)(const Graph& graph, const Target& target, const ExportPlan& plan);
   void (*write)(const Graph& graph, const std::filesystem::path& out, const Target& target, OutputFiles& files);
+  // May be null.
+  std::optional<Graph> (*as_written)(const Graph& graph, const Target& target);
 };
 
 }  // namespace bitfold

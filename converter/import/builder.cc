@@ -11,14 +11,6 @@
 namespace bitfold {
 namespace {
 
-Shape swapped_conv_shape(Shape shape, int64_t groups) {
-  require(shape.size() >= 2 && groups > 0 && groups <= shape[0] && shape[0] % groups == 0,
-          "weights of shape {} cannot be divided into {} groups", to_string(shape), groups);
-  element_count(shape);
-  shape[0] = std::exchange(shape[1], shape[0] / groups) * groups;
-  return shape;
-}
-
 // The values that a block reads from the graph around it.
 void add_outer_reads(const Block& block, std::unordered_set<ValueId>& seen, std::vector<ValueId>& reads) {
   const auto read = [&](ValueId id) {
@@ -32,6 +24,14 @@ void add_outer_reads(const Block& block, std::unordered_set<ValueId>& seen, std:
 }
 
 }  // namespace
+
+Shape swapped_conv_shape(Shape shape, int64_t groups) {
+  require(shape.size() >= 2 && groups > 0 && groups <= shape[0] && shape[0] % groups == 0,
+          "weights of shape {} cannot be divided into {} groups", to_string(shape), groups);
+  element_count(shape);
+  shape[0] = std::exchange(shape[1], shape[0] / groups) * groups;
+  return shape;
+}
 
 Tensor swap_conv_channels(const Tensor& weights, int64_t groups) {
   Tensor swapped(weights.dtype(), swapped_conv_shape(weights.shape(), groups));

@@ -27,6 +27,7 @@ template <class... Args>
 
 // Turns a transposed convolution's [in, out / groups, kernel...] into [out, in / groups, kernel...], and back.
 Tensor swap_conv_channels(const Tensor& weights, int64_t groups);
+Shape swapped_conv_shape(Shape shape, int64_t groups);
 
 class Builder {
  public:

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "converter/dynamic_scaling.h"
 #include "converter/import/onnx/file.h"
 #include "converter/import/onnx/layer.h"
 #include "converter/import/onnx/quantized_weights.h"
@@ -124,13 +125,8 @@ ValueId dequantize_linear(OnnxLayer& layer) {
 
 ValueId dynamic_quantize_linear(OnnxLayer& layer) {
   Builder& build = layer.build;
-  const ValueId zero = build.scalar(0);
-  const ValueId low = build.binary(Binary::Min, build.reduce(op::ReduceKind::Min, layer.input(), {}, false), zero);
-  const ValueId high = build.binary(Binary::Max, build.reduce(op::ReduceKind::Max, layer.input(), {}, false), zero);
-  const ValueId step = build.divide(build.minus(high, low), build.scalar(255));
-  const ValueId scale = build.where(build.binary(Binary::Equal, step, zero), build.scalar(1), step);
-  const ValueId zero_point =
-      build.cast(build.unary(op::UnaryKind::Round, build.divide(build.minus(zero, low), scale)), DType::U8);
+  const auto [scale, real_zero_point] = dynamic_uint8_scaling(build, layer.input());
+  const ValueId zero_point = build.cast(real_zero_point, DType::U8);
   build.graph[scale].shape = build.graph[zero_point].shape = Shape{};
   layer.set_outputs({kNoValue, scale, zero_point});
   return quantize(layer, layer.input(), {scale, zero_point}, onnx_stored_type(layer, zero_point));
