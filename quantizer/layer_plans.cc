@@ -224,7 +224,9 @@ LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan,
   require(largest < 1e30F, "its weights '{}' reach {}, which is too large to quantize", value.name, largest);
 
   const bool is_static = plan.mode == Mode::Static;
-  const bool multiplies_integers = plan.mode != Mode::WeightOnly && !is_depthwise(graph, node);
+  // With several filters per channel, runtimes use their dense kernels.
+  const bool depthwise_kernel = is_depthwise(graph, node) && shape[0] == problem.groups;
+  const bool multiplies_integers = plan.mode != Mode::WeightOnly && !depthwise_kernel;
   const Precision& precision = plan.precision;
   WeightFormat& format = problem.format;
   format.bits = plan.bits;
