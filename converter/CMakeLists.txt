@@ -1,4 +1,4 @@
-bitfold_library(converter PUBLIC bitfold::passes)
+bitfold_library(converter PUBLIC bitfold::passes PRIVATE bitfold_mnn_schema)
 
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)

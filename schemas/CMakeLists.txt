@@ -20,6 +20,8 @@ if(BITFOLD_RUNTIME_ONLY)
   return()
 endif()
 
+bitfold_flatbuffers_schema(mnn --gen-object-api)
+
 find_package(Protobuf REQUIRED)
 
 # Makes the library bitfold_<name>_schema from <name>.proto.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "converter/export/mnn/exporter.h"
 #include "converter/export/onnx/onnx.h"
 #include "converter/import/importer.h"
 #include "converter/output_files.h"
@@ -20,6 +21,7 @@ const std::vector<Exporter>& exporters() {
   static const std::vector<Exporter> all = {
       {.extension = ".bfm", .targets = {&native_target()}, .write = write_bfm_file},
       onnx_exporter(),
+      mnn_exporter(),
   };
   return all;
 }

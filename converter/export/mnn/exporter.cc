@@ -1,0 +1,81 @@
+#include "converter/export/mnn/exporter.h"
+
+#include <fmt/format.h>
+
+#include "converter/export/lowering.h"
+#include "converter/export/mnn/layers.h"
+#include "converter/export/mnn/operators.h"
+#include "converter/import/builder.h"
+#include "graph/topology.h"
+#include "passes/passes.h"
+
+namespace bitfold::mnn {
+namespace {
+
+const Target& mnn_target() {
+  static const Target target{
+      .name = "mnn",
+      .fused_activations = {op::ActivationKind::Relu, op::ActivationKind::Clip},
+      .float_dense_outputs = true,
+      .integer_operators = {op::Op::Binary, op::Op::Activate},
+      .integer_bias = true,
+  };
+  return target;
+}
+
+void write_net(const Graph& original, NetWriter& net) {
+  Graph graph = lower(original, is_native);
+  prune(graph);
+  annotate_types(graph);
+  const std::vector<std::string> names = name_values(graph, net.names);
+  ValueTensors tensors(net, graph);
+  for (const ValueId id : graph.inputs) {
+    net.stem = names[id];
+    tensors.set(id, net.input(names[id], graph[id]));
+  }
+  std::map<std::string, std::string> lacks;
+  for (const Node& node : graph.nodes) {
+    net.stem = node.name();
+    in_context(node.describe(), [&] {
+      try {
+        write_node(net, tensors, graph, node);
+      } catch (const UnsupportedError& error) {
+        const std::string_view what = error.what();
+        lacks.emplace(fmt::format("{}{}{}", node.type(), what.empty() ? "" : " with ", what), node.name());
+      }
+    });
+  }
+  std::string message;
+  for (const auto& [what, layer] : lacks) message += fmt::format("\n  {}, first at '{}'", what, layer);
+  require(lacks.empty(), "these cannot be written for MNN; cut the model with --outputs, or choose another format:{}",
+          message);
+  for (const ValueId id : graph.outputs) net.add_output(names[id], tensors.real(id), graph[id].dtype);
+  net.finish();
+}
+
+void check_model(const Graph& graph, const Target& /*target*/, const ExportPlan& plan) {
+  const bool is_static = plan.quantized && plan.arithmetic == op::Arithmetic::Static;
+  require(!is_static || (plan.block == 0 && !plan.asymmetric),
+          "MNN's int8 kernels take symmetric weights with one scale per channel; leave out --block and --asymmetric, "
+          "or use --mode hybrid");
+  require(!plan.quantized || plan.block % kBlockMultiple == 0, "MNN needs blocks that are a multiple of {}, not {}",
+          kBlockMultiple, plan.block);
+  NetWriter net({}, nullptr);
+  write_net(graph, net);
+}
+
+void write_file(const Graph& graph, const std::filesystem::path& out, const Target& /*target*/, OutputFiles& files) {
+  NetWriter net(out, &files);
+  write_net(graph, net);
+}
+
+}  // namespace
+}  // namespace bitfold::mnn
+
+namespace bitfold {
+
+Exporter mnn_exporter() {
+  return {.extension = ".mnn", .targets = {&mnn::mnn_target()}, .check = mnn::check_model, .write = mnn::write_file};
+}
+
+}  // namespace bitfold
