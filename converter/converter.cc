@@ -4,8 +4,12 @@
 
 #include <algorithm>
 
+#include "converter/import/checkpoint/load.h"
+#include "converter/import/description/description.h"
 #include "converter/import/importer.h"
+#include "converter/import/mindspore/mindir.h"
 #include "converter/import/onnx/onnx.h"
+#include "converter/import/paddle/paddle.h"
 #include "converter/import/unreadable.h"
 #include "encoder/bfm.h"
 #include "graph/validate.h"
@@ -15,12 +19,19 @@ namespace {
 
 namespace fs = std::filesystem;
 
+Graph read_own_file(const ModelFile& file, const ReadOptions& options) {
+  require(
+      !options.on_parameter,
+      "a .bfm has its layers folded together, so a checkpoint cannot fill it; give the model that it was made from");
+  return read_bfm(file.contents);
+}
+
 const Importer& bfm_importer() {
   static const Importer importer{
       .format = "bitfold",
       .is_main_file = [](const fs::path& path) { return extension_of(path) == ".bfm"; },
       .recognizes = [](const ModelFile& file) { return is_bfm(file.contents.text()); },
-      .read = [](const ModelFile& file, const ReadOptions&) { return read_bfm(file.contents); },
+      .read = read_own_file,
       .list = [](const ModelFile& file) { return list_graph("bitfold", read_bfm(file.contents)); }};
   return importer;
 }
@@ -28,21 +39,30 @@ const Importer& bfm_importer() {
 // The first that recognizes a file reads it.
 const std::vector<const Importer*>& importers() {
   static const std::vector<const Importer*> all = {
-      &bfm_importer(),
-      &onnx_importer(),
+      &bfm_importer(),        &paddle_importer(),      &paddle_pir_importer(), &mindir_importer(),
+      &checkpoint_importer(), &description_importer(), &onnx_importer(),
   };
   return all;
 }
 
-fs::path main_file_in(const fs::path& folder) {
+std::vector<std::string> main_files_in(const fs::path& folder, bool checkpoints) {
   std::error_code error;
   std::vector<std::string> names;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const auto claims = [&](const Importer* importer) { return importer->is_main_file(entry.path()); };
+    const auto claims = [&](const Importer* importer) {
+      return (importer == &checkpoint_importer()) == checkpoints && importer->is_main_file(entry.path());
+    };
     const std::string name = entry.path().filename().string();
     if (!name.starts_with('.') && std::ranges::any_of(importers(), claims)) names.push_back(name);
   }
   require(!error, "the folder cannot be read: {}", error.message());
+  return names;
+}
+
+// A checkpoint counts only where there is no graph.
+fs::path main_file_in(const fs::path& folder) {
+  std::vector<std::string> names = main_files_in(folder, false);
+  if (names.empty()) names = main_files_in(folder, true);
   require(!names.empty(), "the folder holds no model in a format that bitfold reads");
   std::ranges::sort(names);
   if (names.size() > 1) fail("the folder holds several models ({}); name one", fmt::join(names, ", "));
@@ -66,8 +86,16 @@ auto with_importer(const fs::path& given, const Work& work) {
 }  // namespace
 
 Graph read_model(const fs::path& path, const ReadOptions& options) {
+  require(options.name_map.empty() || !options.checkpoint.empty(), "a name map needs --checkpoint");
   return with_importer(path, [&](const Importer& importer, const ModelFile& file) {
-    Graph graph = importer.read(file, options);
+    const auto read = [&](const ParameterHook& hook) {
+      return importer.read(file, {.log = options.log, .on_parameter = hook});
+    };
+    const bool is_paddle = &importer == &paddle_importer() || &importer == &paddle_pir_importer();
+    Graph graph = options.checkpoint.empty()
+                      ? read({})
+                      : read_with_checkpoint(
+                            read, read_checkpoint(options.checkpoint, is_paddle ? file.path : fs::path()), options);
     validate(graph);
     return graph;
   });

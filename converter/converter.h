@@ -14,11 +14,15 @@
 
 namespace bitfold {
 
+// Sees each named constant when a layer first reads it, and returns the values to use.
+using ParameterHook = std::function<Constant(const std::string& name, const Constant& values)>;
+
 struct ReadOptions {
   std::filesystem::path checkpoint;  // supplies or replaces weights
   std::filesystem::path name_map;    // says which of the checkpoint's tensors fills which parameter
   // Hears what the user should know, a line at a time, such as how parameters were matched. May be empty.
   std::function<void(const std::string&)> log;
+  ParameterHook on_parameter;  // how a checkpoint reaches the importers; callers leave it empty
 };
 
 // The graph as the file has it: valid, but not optimized. Large weights stay on disk until they are loaded.

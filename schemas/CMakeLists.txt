@@ -33,3 +33,5 @@ function(bitfold_protobuf_schema name)
 endfunction()
 
 bitfold_protobuf_schema(onnx)
+bitfold_protobuf_schema(paddle)
+bitfold_protobuf_schema(mindspore)

@@ -82,9 +82,12 @@ ValueId Builder::find(const std::string& name) const {
   return found == bound_.end() ? kNoValue : found->second;
 }
 
-ValueId Builder::lookup(const std::string& name) const {
+ValueId Builder::lookup(const std::string& name) {
   const ValueId id = find(name);
   require(id != kNoValue, "'{}' is read, but it is no input, no parameter and no earlier node's output", name);
+  if (on_parameter && graph[id].constant && graph[id].name == name && hooked_.insert(id).second) {
+    graph.set_constant(id, on_parameter(name, *graph[id].constant));
+  }
   return id;
 }
 

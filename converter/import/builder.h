@@ -6,9 +6,11 @@
 #include <map>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
+#include "converter/converter.h"
 #include "graph/graph.h"
 
 namespace bitfold {
@@ -33,7 +35,10 @@ class Builder {
  public:
   using Ints = std::vector<int64_t>;
 
+  explicit Builder(ParameterHook hook = {}) : on_parameter(std::move(hook)) {}
+
   Graph graph;
+  ParameterHook on_parameter;  // called by `lookup`; may be empty
 
   // Runs `work`, whose nodes get this origin, and says whether it succeeded. What it finds unsupported is kept for
   // `finish`; bind the layer's outputs to `graph.add_value()` then, and go on. Other errors gain the layer's name.
@@ -48,7 +53,7 @@ class Builder {
   // kNoValue if the name is not bound.
   ValueId find(const std::string& name) const;
   // Fails if the name is not bound.
-  ValueId lookup(const std::string& name) const;
+  ValueId lookup(const std::string& name);
   ValueId add_input(const std::string& name, DType dtype, std::optional<Shape> shape);
   // Makes the value a graph output called `name`, through an Identity if need be, and returns that output.
   ValueId add_output(const std::string& name, ValueId id);
@@ -126,6 +131,7 @@ class Builder {
   std::vector<Origin> origins_;
   std::unordered_map<std::string, ValueId> bound_;
   std::unordered_map<std::string, ValueId> name_holders_;
+  std::unordered_set<ValueId> hooked_;
   // For each open block, what its names stood for outside it.
   std::vector<std::vector<std::pair<std::string, ValueId>>> shadowed_;
   std::map<std::string, Lack> lacks_;

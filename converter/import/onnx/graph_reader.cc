@@ -225,7 +225,7 @@ std::vector<ValueId> OnnxGraphReader::call(const onnx::Function& function, const
   return outputs;
 }
 
-ValueId OnnxGraphReader::optional_input(const std::string& name) const {
+ValueId OnnxGraphReader::optional_input(const std::string& name) {
   if (name.empty()) return kNoValue;
   // A function's input is absent where the caller left it out.
   return scope_.depth > 0 ? build.find(scope_.prefix + name) : lookup(name);

@@ -25,9 +25,9 @@ class OnnxGraphReader {
   OnnxFacts facts;
 
   int64_t opset() const { return scope_.opset; }
-  ValueId lookup(const std::string& name) const { return build.lookup(scope_.prefix + name); }
+  ValueId lookup(const std::string& name) { return build.lookup(scope_.prefix + name); }
   // kNoValue for an input that is left out.
-  ValueId optional_input(const std::string& name) const;
+  ValueId optional_input(const std::string& name);
   // Follows a reference to the calling node's attribute. Null if that is absent.
   const onnx::Attribute* resolve(const onnx::Attribute& attribute) const;
   // Negative if the file declares none.

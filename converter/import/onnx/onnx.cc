@@ -28,9 +28,11 @@ void for_each_onnx_graph(const onnx::Graph& graph, const std::function<void(cons
   }
 }
 
-Graph read_onnx(const ModelFile& main_file, const ReadOptions& /*options*/) {
+Graph read_onnx(const ModelFile& main_file, const ReadOptions& options) {
   OnnxFile file(main_file);
-  return OnnxGraphReader(file).read();
+  OnnxGraphReader reader(file);
+  reader.build.on_parameter = options.on_parameter;
+  return reader.read();
 }
 
 ListedTensor listed_declaration(const onnx::Declaration& declaration) {
