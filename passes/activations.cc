@@ -16,18 +16,6 @@ constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 // Allows for 1/6 rounded to a float.
 bool is_nearly_one(double value) { return std::abs(value - 1) < 2e-7; }
 
-// Extends `outer` back over the few scalar steps before it that nothing else reads.
-ScalarAffine peel(Rewriter& rewriter, ScalarAffine outer) {
-  constexpr int kMostSteps = 4;
-  for (int steps = 0; steps < kMostSteps; ++steps) {
-    const Node* node = rewriter.sole_producer(outer.input);
-    const auto inner = node != nullptr ? scalar_affine_of(rewriter, *node) : std::nullopt;
-    if (!inner) break;
-    outer = {inner->input, outer.scale * inner->scale, outer.scale * inner->shift + outer.shift};
-  }
-  return outer;
-}
-
 struct Clamp {
   ValueId input = kNoValue;
   float low = -kUnbounded;
@@ -86,12 +74,7 @@ bool recognize_swish(Rewriter& rewriter, const Node& node, size_t side) {
   if (!gate->hard && gate->slope.shift != 0) return false;
 
   const op::ActivateT swish = activation_with(gate->hard ? Activation::HardSwish : Activation::Swish, gate->slope);
-  const double factor = linear.scale * gated.scale * gate->height;
-  if (is_nearly_one(factor)) return rewriter.replace(swish, {linear.input}, node.outputs);
-  const ValueId unscaled = rewriter.add_value(DType::F32, rewriter.shapes.tries(linear.input));
-  rewriter.replace(swish, {linear.input}, {unscaled});
-  const ValueId scale = rewriter.add_constant(Tensor::scalar(static_cast<float>(factor)));
-  return rewriter.replace(op::BinaryT{.kind = op::BinaryKind::Mul}, {unscaled, scale}, node.outputs);
+  return replace_with_scaled(rewriter, node, swish, linear.input, linear.scale * gated.scale * gate->height);
 }
 
 // max(x, slope * x)
@@ -129,6 +112,15 @@ bool recognize_clamp(Rewriter& rewriter, Node& node, Clamp clamp) {
 }
 
 }  // namespace
+
+bool replace_with_scaled(Rewriter& rewriter, const Node& node, const op::ActivateT& activation, ValueId x,
+                         double factor) {
+  if (is_nearly_one(factor)) return rewriter.replace(activation, {x}, node.outputs);
+  const ValueId unscaled = rewriter.add_value(DType::F32, rewriter.shapes.tries(x));
+  rewriter.replace(activation, {x}, {unscaled});
+  const ValueId scale = rewriter.add_constant(Tensor::scalar(static_cast<float>(factor)));
+  return rewriter.replace(op::BinaryT{.kind = op::BinaryKind::Mul}, {unscaled, scale}, node.outputs);
+}
 
 bool recognize_activation(Rewriter& rewriter, Node& node) {
   if (const auto clamp = clamp_of(rewriter, &node)) return recognize_clamp(rewriter, node, *clamp);

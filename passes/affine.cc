@@ -72,4 +72,15 @@ std::optional<ScalarAffine> scalar_affine_of(const Rewriter& rewriter, const Nod
   return ScalarAffine{affine->input, affine->scales[0], affine->shifts[0]};
 }
 
+ScalarAffine peel(Rewriter& rewriter, ScalarAffine outer) {
+  constexpr int kMostSteps = 4;
+  for (int steps = 0; steps < kMostSteps; ++steps) {
+    const Node* node = rewriter.sole_producer(outer.input);
+    const auto inner = node != nullptr ? scalar_affine_of(rewriter, *node) : std::nullopt;
+    if (!inner) break;
+    outer = {inner->input, outer.scale * inner->scale, outer.scale * inner->shift + outer.shift};
+  }
+  return outer;
+}
+
 }  // namespace bitfold

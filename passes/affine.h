@@ -35,4 +35,7 @@ struct ScalarAffine {
 // Empty too unless the node treats every element alike and keeps its input's shape.
 std::optional<ScalarAffine> scalar_affine_of(const Rewriter& rewriter, const Node& node);
 
+// Extends `outer` back over the few scalar steps before it that nothing else reads.
+ScalarAffine peel(Rewriter& rewriter, ScalarAffine outer);
+
 }  // namespace bitfold

@@ -44,16 +44,19 @@ void optimize(Graph& graph, const Target& target) {
   Rewriter rewriter(graph);
   const std::vector<Rewriter::Rule> simplify{remove_no_op, make_dense_rule(), fold_constants, inline_decided_if};
   rewriter.sweep(simplify);
+  simplify_shape_arithmetic(rewriter);
   rewriter.shapes = KnownShapes(graph);
   if (!rewriter.shapes.failure().empty() && !lacks_weights(graph)) fail("{}", rewriter.shapes.failure());
   rewriter.sweep(simplify);
   tie_equal_weights(graph);
+  recognize_transformer_layers(rewriter, target);
 
   if (target.native_operators) rewriter.sweep({gather_moved_channels});
   rewriter.sweep({merge_transposes, sink_transposes, use_global_pool});
   // Activations first, or their scalar steps would be folded into the layers around them.
   rewriter.sweep({recognize_activation});
   rewriter.sweep({fold_affine_into_producer, fold_pad_into_conv, fold_affine_into_reader});
+  unwrap_dense_layers(rewriter);
   rewriter.sweep({[&](Rewriter& self, Node& node) { return fuse_into_conv(self, node, target); }});
 
   rewriter.shapes.annotate(graph);

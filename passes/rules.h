@@ -3,6 +3,7 @@
 
 #include "graph/target.h"
 #include "passes/rewriter.h"
+#include "passes/symbolic_shapes.h"
 
 namespace bitfold {
 
@@ -26,6 +27,18 @@ bool gather_moved_channels(Rewriter& rewriter, Node& node);
 
 // activations.cc
 bool recognize_activation(Rewriter& rewriter, Node& node);
+// Puts factor * activation(x) in the place of the node.
+bool replace_with_scaled(Rewriter& rewriter, const Node& node, const op::ActivateT& activation, ValueId x,
+                         double factor);
+
+// shape_arithmetic.cc: each makes a sweep of its own.
+void simplify_shape_arithmetic(Rewriter& rewriter);
+void unwrap_dense_layers(Rewriter& rewriter);
+
+// transformer_*.cc: the last makes a sweep with all their rules.
+bool recognize_gelu(Rewriter& rewriter, Node& node);
+bool recognize_norm(Rewriter& rewriter, Node& node, const SymbolicShapes& shapes, const Target& target);
+void recognize_transformer_layers(Rewriter& rewriter, const Target& target);
 
 // fold_linear.cc
 bool fold_affine_into_producer(Rewriter& rewriter, Node& node);
