@@ -143,6 +143,11 @@ void change_layout(const void* from, void* to, const Shape& shape, size_t elemen
   }
 }
 
+void quantize_span(const float* real, int64_t count, float scale, float zero_point, uint8_t* codes) {
+  const float inverse_scale = 1 / scale;
+  BITFOLD_DISPATCH(quantize_run)(real, codes, count, &inverse_scale, &zero_point, false);
+}
+
 CodeGrid::CodeGrid(const Quantization& quantization, const Shape& shape, Layout layout)
     : size_(element_count(shape)), channels_(std::ssize(quantization.scales)) {
   constexpr int64_t kLongRun = 4096;

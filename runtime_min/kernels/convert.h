@@ -18,6 +18,8 @@ void change_layout(const void* from, void* to, const Shape& shape, size_t elemen
 void transpose_matrix(const void* from, int64_t from_stride, void* to, int64_t to_stride, int64_t rows, int64_t columns,
                       size_t element_size);
 
+void quantize_span(const float* real, int64_t count, float scale, float zero_point, uint8_t* codes);
+
 // A quantization laid over the memory of a tensor.
 class CodeGrid {
  public:

@@ -5,6 +5,7 @@ namespace bitfold {
 void Registry::plan(Call& call) {
   static const Registry registry = [] {
     Registry all;
+    add_conv_ops(all);
     add_elementwise_ops(all);
     add_indexing_ops(all);
     add_movement_ops(all);

@@ -1,0 +1,149 @@
+// The multiply-add of one step, in each way that an instruction set offers. Integer results are the same in all.
+#if defined(BITFOLD_KERNELS_DOT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef BITFOLD_KERNELS_DOT_INL_H
+#undef BITFOLD_KERNELS_DOT_INL_H
+#else
+#define BITFOLD_KERNELS_DOT_INL_H
+#endif
+
+#include "runtime_min/kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace bitfold::HWY_NAMESPACE {
+
+using DI16 = hn::ScalableTag<int16_t>;
+using DU16 = hn::ScalableTag<uint16_t>;
+
+constexpr bool kManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
+
+// kRows is the tallest tile that fits the registers. A policy with kRun above 1 sums that many steps in 16-bit lanes,
+// with `first` and `next`, before `widen` adds them to the sum.
+struct FloatDot {
+  using D = DF;
+  static constexpr int kRows = kManyRegisters ? 8 : 6;
+  static constexpr int kRun = 1;
+  static constexpr bool kSignedInput = false;
+  static HWY_INLINE VF add(VF sum, VF input, VF weights) { return hn::MulAdd(input, weights, sum); }
+};
+
+struct IntegerDot {
+  using D = DI;
+  static constexpr int kRows = 4;
+  static constexpr int kRun = 1;
+  static constexpr bool kSignedInput = false;
+};
+
+// Two 16-bit values a side.
+struct HalvesDot : IntegerDot {
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    VI upper = hn::Zero(DI());
+    const VI lower = hn::ReorderWidenMulAccumulate(DI(), hn::BitCast(DI16(), input), hn::BitCast(DI16(), weights),
+                                                   hn::Zero(DI()), upper);
+    return sum + hn::RearrangeToOddPlusEven(lower, upper);
+  }
+};
+
+// Any bytes on any instruction set, as even and odd halves.
+struct WideningDot : IntegerDot {
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    const auto signed_pairs = hn::BitCast(DI16(), weights);
+    const VI even_weights = hn::BitCast(DI(), hn::ShiftRight<8>(hn::ShiftLeft<8>(signed_pairs)));
+    const VI odd_weights = hn::BitCast(DI(), hn::ShiftRight<8>(signed_pairs));
+    const VI even_input = hn::And(input, hn::Set(DI(), 0x00FF00FF));
+    const VI odd_input = hn::BitCast(DI(), hn::ShiftRight<8>(hn::BitCast(DU16(), input)));
+    return HalvesDot::add(HalvesDot::add(sum, even_input, even_weights), odd_input, odd_weights);
+  }
+};
+
+// The dot-product instructions are written out, since no Highway target enables their intrinsics.
+#if HWY_TARGET == HWY_AVX3
+struct ByteDot : IntegerDot {
+  static constexpr int kRows = 8;
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(input.raw), "v"(weights.raw));
+    return sum;
+  }
+};
+#elif HWY_TARGET == HWY_AVX2
+struct ByteDot : IntegerDot {
+  static constexpr int kRows = 6;
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(input.raw), "x"(weights.raw));
+    return sum;
+  }
+};
+
+// vpmaddubsw saturates, so this is only for weights whose lane_run is at least kSteps.
+template <int kSteps>
+struct LaneDot : IntegerDot {
+  static constexpr int kRun = kSteps;
+  static HWY_INLINE VI first(VI input, VI weights) { return VI{_mm256_maddubs_epi16(input.raw, weights.raw)}; }
+  static HWY_INLINE VI next(VI lanes, VI input, VI weights) {
+    return in_order(VI{_mm256_add_epi16(lanes.raw, first(input, weights).raw)});
+  }
+  static HWY_INLINE VI widen(VI sum, VI lanes) {
+    return in_order(sum + VI{_mm256_madd_epi16(lanes.raw, _mm256_set1_epi16(1))});
+  }
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) { return widen(sum, first(input, weights)); }
+
+  // Stops the compiler from regrouping the sums, which would spill them.
+  static HWY_INLINE VI in_order(VI value) {
+    asm volatile("" : "+x"(value.raw));
+    return value;
+  }
+};
+#elif HWY_TARGET == HWY_NEON
+struct ByteDot : IntegerDot {
+  static constexpr int kRows = 8;
+  static constexpr bool kSignedInput = true;
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    asm(".arch armv8.2-a+dotprod+crypto\n sdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sum.raw)
+        : "w"(input.raw), "w"(weights.raw));
+    return sum;
+  }
+};
+#else
+using ByteDot = WideningDot;
+#endif
+
+// Rounds two rows of a panel to codes, saturating, and stores the first `columns` of each.
+HWY_INLINE void store_code_rows(const VF (&upper)[2], const VF (&lower)[2], uint8_t* upper_codes, uint8_t* lower_codes,
+                                int64_t columns) {
+#if HWY_TARGET == HWY_AVX2
+  const auto halves = [](const VF(&row)[2]) HWY_ATTR {
+    return _mm256_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
+  };
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves(upper), halves(lower)),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  if (HWY_LIKELY(columns == 2 * kLanes)) {
+    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(lower_codes), reinterpret_cast<__m128i*>(upper_codes), bytes);
+    return;
+  }
+  uint8_t both[4 * kLanes];
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(both), bytes);
+  copy_short<kLanes>(both, upper_codes, static_cast<size_t>(columns));
+  copy_short<kLanes>(both + 2 * kLanes, lower_codes, static_cast<size_t>(columns));
+#else
+  store_codes(upper[0], upper_codes, columns);
+  store_codes(lower[0], lower_codes, columns);
+  if (columns <= kLanes) return;
+  store_codes(upper[1], upper_codes + kLanes, columns - kLanes);
+  store_codes(lower[1], lower_codes + kLanes, columns - kLanes);
+#endif
+}
+
+HWY_INLINE void store_float_row(const VF (&row)[2], float* to, int64_t columns) {
+  if (HWY_LIKELY(columns == 2 * kLanes)) {
+    store(row[0], to);
+    store(row[1], to + kLanes);
+    return;
+  }
+  store(row[0], to, columns);
+  if (columns > kLanes) store(row[1], to + kLanes, columns - kLanes);
+}
+
+}  // namespace bitfold::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,258 @@
+#include "runtime_min/kernels/tile.h"
+
+#include <algorithm>
+
+#include "graph/target.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime_min/kernels/tile.cc"
+#include <hwy/foreach_target.h>
+
+#include "runtime_min/kernels/dot-inl.h"
+
+// Loops over a tile must be unrolled for its sums to stay in registers.
+#define BITFOLD_EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); ++index)
+
+HWY_BEFORE_NAMESPACE();
+namespace bitfold::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kVectorBytes = kLanes * kStepBytes;
+constexpr int64_t kPanel = 2 * kLanes;
+
+enum class Source : uint8_t { Shared, SharedNibbles, Depthwise };
+
+// kRows rows by kVectors vectors of one job.
+template <class Dot, Source kSource, int kRows, int kVectors>
+class Tile {
+  using D = typename Dot::D;
+  using T = hn::TFromD<D>;
+  using V = hn::Vec<D>;
+  static constexpr int64_t kStepStride = kSource == Source::SharedNibbles ? kVectorBytes : 2 * kVectorBytes;
+
+ public:
+  // Takes whole tiles from `row` on, and returns the first row that is left.
+  static HWY_NOINLINE int64_t run(const TileJob& shared_job, int64_t row) {
+    const TileJob job = shared_job;  // a copy, which stores to the output cannot change
+    for (; row + kRows <= job.rows; row += kRows) {
+      VF results[kRows][2];
+      compute(job, row, results);
+      write(job, row, results);
+    }
+    return row;
+  }
+
+ private:
+  static HWY_INLINE V load_input(const std::byte* at, int vector) {
+    V input;
+    if constexpr (kSource == Source::Depthwise) {
+      input = hn::Load(D(), reinterpret_cast<const T*>(at) + vector * kLanes);
+    } else {
+      T word;
+      std::memcpy(&word, at, sizeof(word));
+      input = hn::Set(D(), word);
+    }
+    if constexpr (Dot::kSignedInput) input = hn::Xor(input, hn::BitCast(D(), hn::Set(DU8(), 128)));
+    return input;
+  }
+
+  static HWY_INLINE V load_weights(const std::byte* step, int vector) {
+    if constexpr (kSource == Source::SharedNibbles) {
+      const auto pairs = hn::Load(DU16(), reinterpret_cast<const uint16_t*>(step));
+      const VU8 nibbles = hn::BitCast(DU8(), vector == 0 ? pairs : hn::ShiftRight<4>(pairs));
+      return hn::BitCast(D(), hn::And(nibbles, hn::Set(DU8(), 15)) - hn::Set(DU8(), 8));
+    } else {
+      return hn::Load(D(), reinterpret_cast<const T*>(step) + vector * kLanes);
+    }
+  }
+
+  static HWY_INLINE void add_step(const std::byte* const (&rows)[kRows], int64_t offset, const std::byte* step,
+                                  V (&sums)[kRows][kVectors]) {
+    V weights[kVectors];
+    BITFOLD_EACH(v, kVectors) weights[v] = load_weights(step, v);
+    BITFOLD_EACH(r, kRows) {
+      const V shared = load_input(rows[r] + offset, 0);
+      BITFOLD_EACH(v, kVectors) {
+        const V input = kSource == Source::Depthwise ? load_input(rows[r] + offset, v) : shared;
+        sums[r][v] = Dot::add(sums[r][v], input, weights[v]);
+      }
+    }
+  }
+
+  // Dot::kRun steps. A short run goes row by row, with its weights in registers; a long one keeps all its lanes there.
+  static HWY_INLINE void add_run(const std::byte* const (&rows)[kRows], const int32_t* offsets, const std::byte* steps,
+                                 V (&sums)[kRows][kVectors]) {
+    constexpr int kRowsAtOnce = Dot::kRun > 2 ? kRows : 1;
+    int64_t at[Dot::kRun];
+    BITFOLD_EACH(s, Dot::kRun) at[s] = offsets[s];
+    BITFOLD_EACH(group, kRows / kRowsAtOnce) {
+      V lanes[kRowsAtOnce][kVectors];
+      BITFOLD_EACH(s, Dot::kRun) BITFOLD_EACH(r, kRowsAtOnce) {
+        const V input = load_input(rows[group + r] + at[s], 0);
+        BITFOLD_EACH(v, kVectors) {
+          const V weights = load_weights(steps + s * kStepStride, v);
+          lanes[r][v] = s == 0 ? Dot::first(input, weights) : Dot::next(lanes[r][v], input, weights);
+        }
+      }
+      BITFOLD_EACH(r, kRowsAtOnce) BITFOLD_EACH(v, kVectors) {
+        sums[group + r][v] = Dot::widen(sums[group + r][v], lanes[r][v]);
+      }
+    }
+  }
+
+  static HWY_INLINE V starting_sum(const TileJob& job, int64_t block, int vector) {
+    if constexpr (Dot::kSignedInput)
+      return hn::ShiftLeft<7>(hn::LoadU(D(), job.code_sums + block * kPanel + vector * kLanes));
+    return hn::Zero(D());
+  }
+
+  static HWY_INLINE VF scaled(VF sum, VF scale, VF addend) { return hn::MulAdd(sum, scale, addend); }
+  static HWY_INLINE VF scaled(VI sum, VF scale, VF addend) { return fused(hn::ConvertTo(DF(), sum), scale, addend); }
+
+  static HWY_INLINE void compute(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
+    const std::byte* rows[kRows];
+    BITFOLD_EACH(r, kRows) rows[r] = job.input + job.row_offsets[row + r];
+    const int32_t* offsets = job.step_offsets;
+    const std::byte* weights = job.weights;
+    const float* addend = job.addend + row * job.addend_stride;
+    int64_t addend_stride = job.addend_stride;
+    HWY_ALIGN float earlier_blocks[kRows * kPanel];
+    for (int64_t block = 0;; ++block) {
+      V sums[kRows][kVectors];
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) sums[r][v] = starting_sum(job, block, v);
+      const int32_t* const end = offsets + job.block_steps[block];
+      if constexpr (Dot::kRun > 1) {
+        for (; end - offsets >= Dot::kRun; offsets += Dot::kRun, weights += Dot::kRun * kStepStride) {
+          add_run(rows, offsets, weights, sums);
+        }
+      }
+      for (; offsets != end; ++offsets, weights += kStepStride) add_step(rows, *offsets, weights, sums);
+
+      BITFOLD_EACH(v, kVectors) {
+        const VF scale = load(job.scales + block * kPanel + v * kLanes);
+        BITFOLD_EACH(r, kRows) results[r][v] = scaled(sums[r][v], scale, load(addend + r * addend_stride + v * kLanes));
+      }
+      if (HWY_LIKELY(block + 1 == job.blocks)) break;
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], earlier_blocks + r * kPanel + v * kLanes);
+      addend = earlier_blocks;
+      addend_stride = kPanel;
+    }
+    if constexpr (kVectors == 1) BITFOLD_EACH(r, kRows) results[r][1] = results[r][0];
+  }
+
+  static HWY_INLINE void write(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
+    const int64_t* offsets = job.output_offsets + row;
+    if constexpr (std::is_integral_v<T>) {
+      if (job.codes != nullptr) {
+        BITFOLD_EACH(pair, (kRows + 1) / 2) {
+          const int upper = 2 * pair;
+          const int lower = std::min(upper + 1, kRows - 1);
+          store_code_rows(results[upper], results[lower], job.codes + offsets[upper], job.codes + offsets[lower],
+                          job.columns);
+        }
+        return;
+      }
+    }
+    BITFOLD_EACH(r, kRows) {
+      BITFOLD_EACH(v, kVectors) results[r][v] = clamp(results[r][v], splat(job.low), splat(job.high));
+      store_float_row(results[r], job.floats + offsets[r], job.columns);
+    }
+  }
+};
+
+template <class Dot, Source kSource>
+void cover_rows(const TileJob& job) {
+  int64_t row = 0;
+  if (job.columns <= kLanes) {
+    row = Tile<Dot, kSource, Dot::kRows, 1>::run(job, row);
+  } else {
+    row = Tile<Dot, kSource, Dot::kRows, 2>::run(job, row);
+  }
+  if (job.rows - row >= Dot::kRows / 2) row = Tile<Dot, kSource, Dot::kRows / 2, 2>::run(job, row);
+  if (row < job.rows) Tile<Dot, kSource, 1, 2>::run(job, row);
+}
+
+template <class Dot>
+void cover_with_bytes(const TileJob& job) {
+  if (job.nibbles) {
+    Tile<Dot, Source::SharedNibbles, 1, 2>::run(job, 0);
+  } else {
+    cover_rows<Dot, Source::Shared>(job);
+  }
+}
+
+void multiply_bytes(const TileJob& job) {
+  if (HWY_TARGET == HWY_AVX3 || active_isa().byte_dot) return cover_with_bytes<ByteDot>(job);
+#if HWY_TARGET == HWY_AVX2
+  if (job.lane_run >= 8) return cover_with_bytes<LaneDot<8>>(job);
+  if (job.lane_run >= 2) return cover_rows<LaneDot<2>, Source::Shared>(job);
+  if (job.lane_run >= 1) return cover_rows<LaneDot<1>, Source::Shared>(job);
+  cover_rows<WideningDot, Source::Shared>(job);
+#else
+  cover_with_bytes<WideningDot>(job);
+#endif
+}
+
+// Whether every run of `run` steps keeps the budget in each 16-bit lane.
+bool keeps_budget(const std::byte* weights, const int32_t* block_steps, int64_t blocks, int run) {
+  const DI16 d;
+  const auto zero = hn::Zero(d);
+  auto worst = zero;
+  const auto* pairs = reinterpret_cast<const int16_t*>(weights);
+  for (int64_t block = 0; block < blocks; pairs += block_steps[block++] * 2 * kPanel) {
+    for (int64_t first = 0; first < block_steps[block]; first += run) {
+      for (int vector = 0; vector < 2; ++vector) {
+        auto positive = zero;
+        auto total = zero;
+        for (int64_t step = first; step < std::min<int64_t>(first + run, block_steps[block]); ++step) {
+          const auto pair = hn::Load(d, pairs + (2 * step + vector) * kPanel);
+          const auto even = hn::ShiftRight<8>(hn::ShiftLeft<8>(pair));
+          const auto odd = hn::ShiftRight<8>(pair);
+          positive += hn::Max(even, zero) + hn::Max(odd, zero);
+          total += even + odd;
+        }
+        worst = hn::Max(worst, hn::Max(positive, positive - total));
+      }
+      if (!hn::AllFalse(d, worst > hn::Set(d, kLaneBudget))) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+void multiply_tiles(const TileJob& job) {
+  switch (job.multiplier) {
+    case Multiplier::Floats: return cover_rows<FloatDot, Source::Shared>(job);
+    case Multiplier::Bytes: return multiply_bytes(job);
+    case Multiplier::DepthwiseFloats: return cover_rows<FloatDot, Source::Depthwise>(job);
+    case Multiplier::DepthwiseIntegers:
+      if constexpr (HWY_TARGET != HWY_AVX3) {
+        if (!active_isa().byte_dot) return cover_rows<HalvesDot, Source::Depthwise>(job);
+      }
+      if constexpr (HWY_TARGET != HWY_EMU128) cover_rows<ByteDot, Source::Depthwise>(job);
+  }
+}
+
+int lane_run(const std::byte* weights, const int32_t* block_steps, int64_t blocks) {
+  if (HWY_TARGET != HWY_AVX2 || active_isa().byte_dot) return 0;
+  for (const int run : {8, 2, 1}) {
+    if (keeps_budget(weights, block_steps, blocks, run)) return run;
+  }
+  return 0;
+}
+
+}  // namespace bitfold::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace bitfold {
+
+void multiply_tiles(const TileJob& job) { BITFOLD_DISPATCH(multiply_tiles)(job); }
+
+int lane_run(const std::byte* weights, const int32_t* block_steps, int64_t blocks) {
+  return BITFOLD_DISPATCH(lane_run)(weights, block_steps, blocks);
+}
+
+}  // namespace bitfold
+#endif

@@ -1,0 +1,22 @@
+// Random layers, and the plainest possible account of what they compute.
+#pragma once
+
+#include <random>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace bitfold::test {
+
+struct LayerCase {
+  Graph graph;  // one Conv, whose inputs are the data and perhaps a residual
+  std::vector<Tensor> inputs;
+  std::string description;
+};
+
+LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed);
+
+// In double precision, before the output is rounded to codes.
+Tensor reference_layer(const LayerCase& layer);
+
+}  // namespace bitfold::test
