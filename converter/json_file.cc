@@ -8,10 +8,10 @@
 #include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <set>
 #include <sstream>
 
+#include "converter/edit_distance.h"
 #include "graph/error.h"
 #include "graph/mapped_file.h"
 
@@ -123,17 +123,11 @@ void expect_json(const JsonValue& value, bool holds, std::string_view wanted) {
   fail("{}: expected {}, found {}", value.where(), wanted, found);
 }
 
-size_t spelling_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), size_t{0});
-  for (const unsigned char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 0; j < b.size(); ++j) {
-      const bool differs = std::tolower(letter) != std::tolower(static_cast<unsigned char>(b[j]));
-      diagonal = std::exchange(row[j + 1], std::min({row[j] + 1, row[j + 1] + 1, diagonal + differs}));
-    }
+size_t spelling_distance(std::string a, std::string b) {
+  for (std::string* word : {&a, &b}) {
+    for (char& letter : *word) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }
-  return row.back();
+  return edit_distance<char>(a, b);
 }
 
 }  // namespace
@@ -235,7 +229,7 @@ std::string suggest_nearest(std::string_view word, const std::vector<std::string
   for (const std::string_view candidate : known) {
     if (candidate.size() > word.size() + least || word.size() > std::min<size_t>(candidate.size() + least, 256))
       continue;
-    const size_t distance = spelling_distance(word, candidate);
+    const size_t distance = spelling_distance(std::string(word), std::string(candidate));
     if (distance >= least) continue;
     least = distance;
     suggestion = fmt::format("; did you mean '{}'?", candidate);

@@ -9,6 +9,7 @@
 
 #include "evaluation/data.h"
 #include "evaluation/report.h"
+#include "evaluation/statistics.h"
 #include "runtime_min/session.h"
 
 namespace bitfold {
@@ -17,7 +18,7 @@ namespace bitfold {
 class UserMetric {
  public:
   virtual ~UserMetric() = default;
-  virtual void add(const std::string& sample, const NamedSample& reference, const NamedSample& candidate) = 0;
+  virtual void add(const NamedSample& reference, const NamedSample& candidate) = 0;
   virtual double finish() = 0;
 };
 
@@ -30,23 +31,38 @@ struct TaskOptions {
 };
 
 struct CompareOptions {
-  std::vector<int64_t> labels;  // empty, or one per sample; kNoLabel for a sample without
+  std::vector<int64_t> labels;       // empty, or one per sample; kNoLabel for a sample without
+  bool labels_are_optional = false;  // leave out labels that suit no output, rather than fail
   TaskOptions task;
   bool needs_classes = false;  // give KL and agreement even if no output looks like class scores
   std::function<std::unique_ptr<UserMetric>()> make_user_metric;  // may be empty
   std::function<void(size_t done)> progress;                      // may be empty
 };
 
-constexpr int64_t kNoLabel = -1;
-
 // Samples suit the reference's inputs. Inputs and outputs are paired by name or, failing that, by position.
 // Memory does not grow with the number of samples, and the result does not depend on the number of threads.
 Comparison compare_models(const Session& reference, const Session& candidate, const SampleSource& samples,
                           const CompareOptions& options = {});
 
-// For each of `wanted`, the position of its partner in `offered`. `kind` is "input" or "output".
-std::vector<size_t> pair_values(const Graph& wanting, const std::vector<ValueId>& wanted, const Graph& offering,
-                                const std::vector<ValueId>& offered, std::string_view kind);
+// Where the candidate has each of the reference's inputs and outputs.
+class ModelPairing {
+ public:
+  ModelPairing(const Graph& reference, const Graph& candidate);
+
+  size_t candidate_input(size_t index) const { return inputs_[index]; }
+  // The reference's inputs in the candidate's order, and the candidate's outputs in the reference's.
+  std::vector<Tensor> candidate_inputs(const std::vector<Tensor>& inputs) const;
+  std::vector<Tensor> reference_order(const std::vector<Tensor>& outputs) const;
+
+ private:
+  std::vector<size_t> inputs_;
+  std::vector<size_t> outputs_;
+  std::vector<DType> input_types_;
+};
+
+std::vector<OutputKind> output_kinds(const Graph& graph);
+
+NamedSample name_outputs(const Graph& graph, const std::vector<Tensor>& outputs);
 
 // Calls `work` for each index on any thread, and then the function that it returned, in order, on this one.
 void for_each_in_order(size_t count, const std::function<std::function<void()>(size_t)>& work);

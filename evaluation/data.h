@@ -22,8 +22,10 @@ struct Data {
   bool empty() const { return path.empty() && samples.empty(); }
 };
 
-// The files that `path` stands for, in file-name order: its images, or else its NumPy files.
+// The files that `path` stands for, in file-name order: its images or its NumPy files, whichever are more.
 std::vector<std::filesystem::path> data_files(const std::filesystem::path& path);
+
+bool holds_images(const Data& data);
 
 // Samples get the types and ranks of the graph's inputs. Fails at once if the first does not fit them.
 // A sample's name is its file's path inside the folder, with "[index]" after it where the file holds several.

@@ -16,11 +16,12 @@ class Sha256 {
  public:
   Sha256() { EVP_DigestInit(context_.get(), EVP_sha256()); }
   void add(std::string_view bytes) { EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()); }
-  std::string finish() {
-    std::array<unsigned char, 32> digest{};
-    EVP_DigestFinal(context_.get(), digest.data(), nullptr);
-    return fmt::format("{:02x}", fmt::join(digest, ""));
+  std::array<unsigned char, 32> digest() {
+    std::array<unsigned char, 32> bytes{};
+    EVP_DigestFinal(context_.get(), bytes.data(), nullptr);
+    return bytes;
   }
+  std::string finish() { return fmt::format("{:02x}", fmt::join(digest(), "")); }
 
  private:
   std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
@@ -32,6 +33,14 @@ std::string sha256_of_text(std::string_view text) {
   Sha256 hash;
   hash.add(text);
   return hash.finish();
+}
+
+std::string sha256_in_base64(std::string_view text) {
+  Sha256 hash;
+  hash.add(text);
+  const auto digest = hash.digest();
+  std::array<unsigned char, 45> letters{};
+  return {letters.begin(), letters.begin() + EVP_EncodeBlock(letters.data(), digest.data(), digest.size())};
 }
 
 std::string sha256_of_files(const std::vector<std::filesystem::path>& files) {

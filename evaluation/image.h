@@ -35,7 +35,7 @@ struct Image {
   std::vector<uint8_t> pixels;
 };
 
-// JPEG, PNG, BMP, GIF or PNM, upright, with `channels` channels (1 or 3). Transparent parts are laid over white.
+// JPEG, PNG, WebP, BMP, GIF or PNM, upright, with `channels` channels (1 or 3). Alpha is dropped, as in training.
 Image decode_image(std::span<const std::byte> bytes, int64_t channels);
 
 // Bilinear, widening the filter when it shrinks. The bytes are those that Pillow gives.

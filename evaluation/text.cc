@@ -25,14 +25,6 @@ size_t printable_length(std::string_view text) {
   return byte(0) >= 0xC2 && code >= least && !reserved ? length : 0;
 }
 
-Table without_empty_columns(Table table) {
-  for (size_t column = table.front().size(); column-- > 0;) {
-    if (std::any_of(table.begin() + 1, table.end(), [&](const auto& row) { return !row[column].empty(); })) continue;
-    for (auto& row : table) row.erase(row.begin() + static_cast<ptrdiff_t>(column));
-  }
-  return table;
-}
-
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -43,6 +35,14 @@ std::string printable(std::string_view text) {
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return result;
+}
+
+std::string printable_lines(std::string_view text) {
+  std::string result;
+  for (size_t end = 0; (end = text.find('\n')) != std::string_view::npos; text.remove_prefix(end + 1)) {
+    result += printable(text.substr(0, end)) + '\n';
+  }
+  return result + printable(text);
 }
 
 std::string escape_markup(std::string_view text) {
@@ -65,12 +65,24 @@ std::string escape_markdown(std::string_view text) {
   return result;
 }
 
+std::string counted(size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string format_bytes(uint64_t bytes) {
   if (bytes < 1000) return fmt::format("{} B", bytes);
   auto size = static_cast<double>(bytes) / 1000;
   size_t unit = 0;
   for (; size >= 999.5 && unit < 3; ++unit) size /= 1000;
   return fmt::format("{:.{}f} {}B", size, size < 9.995 ? 2 : size < 99.95 ? 1 : 0, "kMGT"[unit]);
+}
+
+Table without_empty_columns(Table table) {
+  for (size_t column = table.front().size(); column-- > 0;) {
+    if (std::any_of(table.begin() + 1, table.end(), [&](const auto& row) { return !row[column].empty(); })) continue;
+    for (auto& row : table) row.erase(row.begin() + static_cast<ptrdiff_t>(column));
+  }
+  return table;
 }
 
 std::string plain_table(const Table& table, std::string_view indent) {

@@ -1,1 +1,2 @@
-bitfold_library(pipeline PUBLIC bitfold::converter bitfold::quantizer)
+bitfold_library(pipeline PUBLIC bitfold::evaluation bitfold::quantizer)
+set_source_files_properties(jobs.cc PROPERTIES COMPILE_DEFINITIONS BITFOLD_VERSION="${PROJECT_VERSION}")

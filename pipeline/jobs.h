@@ -54,7 +54,6 @@ struct Job {
 
   // The recipe's keys and values, which overrule the file's.
   std::vector<std::pair<std::string, std::string>> settings;
-  bool auto_bits = false;
   std::filesystem::path recipe;
   std::string recipe_json;  // in place of a file
   std::filesystem::path save_recipe;
@@ -72,7 +71,8 @@ struct Job {
 
   bool json = false;
   bool profile = false;
-  int64_t runs = 0;  // 0 means as many as fit in about a second
+  double seconds = 1;
+  int64_t runs = 0;  // 0 means as many as fit in `seconds`
   int threads = 0;   // 0 leaves the process's cap as it is
   bool quiet = false;
 
