@@ -165,6 +165,8 @@ bool gather_moved_channels(Rewriter& rewriter, Node& node) {
       if (moved_channels(rewriter, chain, attempt) != channels) channels.clear();
     }
     if (channels.empty()) continue;
+    const bool in_order = std::ranges::adjacent_find(channels, std::greater_equal()) == channels.end();
+    if (in_order && shapes.same(source, node.outputs[0])) return rewriter.bypass(node.outputs[0], source);
     return rewriter.replace(op::GatherT{.axis = 1}, {source, rewriter.add_constant(Tensor::of(channels))},
                             node.outputs);
   }
