@@ -54,13 +54,7 @@ void multiply_matrices(const MatrixView& a, const MatrixView& b, float scale, fl
                         c + row * b.columns);
     }
   } else {
-    for (int64_t i = 0; i < a.rows * b.columns; ++i) {
-      float sum = 0;
-      for (int64_t k = 0; k < a.columns; ++k)
-        sum += a.data[i / b.columns * a.row_stride + k * a.column_stride] *
-               b.data[k * b.row_stride + i % b.columns * b.column_stride];
-      c[i] = scale * sum;
-    }
+    matmul(a, b, c, b.columns, {.scale = scale});
   }
 }
 
