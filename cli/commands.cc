@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "cli/arguments.h"
+#include "cli/batch.h"
 #include "cli/console.h"
 #include "converter/export/export.h"
 
@@ -80,6 +81,7 @@ int run_command_line(const std::vector<std::string>& words, std::ostream& out, s
     std::vector<Subcommand> commands;
     commands.reserve(kCommandHelp.size() + 1);
     for (const CommandHelp& help : kCommandHelp) commands.push_back(job_command(help, console));
+    commands.push_back(batch_command(console));
     const Subcommand* command = parse_arguments(commands, words, out);
     return command != nullptr ? command->run() : kExitDone;
   } catch (const InputError& error) {
