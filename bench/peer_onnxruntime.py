@@ -74,7 +74,7 @@ def quantize_dynamic(fuse: bool, source: Path, output: Path) -> None:
 def fused(source: Path, folder: Path) -> Path:
     from onnxruntime.transformers.optimizer import optimize_model
 
-    optimize_model(str(source), "bert", opt_level=1).save_model_to_file(str(folder / "folded.onnx"))
+    optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(folder / "folded.onnx"))
     return folder / "folded.onnx"
 
 

@@ -18,3 +18,7 @@ foreach(folder IN LISTS BITFOLD_FOLDERS)
     add_test(NAME ${folder} COMMAND ${folder}_tests ${BITFOLD_TEST_FILTER} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   endif()
 endforeach()
+
+# CI builds it against the installed package. Here it is only made known to clang-tidy and editors.
+add_executable(embed_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/embed/classify.cc)
+target_link_libraries(embed_example PRIVATE bitfold::runtime_min)
