@@ -195,7 +195,7 @@ class QuantizeRun {
       const Graph graph = target == fit.target ? quantized.graph : optimized_for(job_, quantized.graph, target);
       CandidateReport& candidate = report_.candidates[output];
       candidate = write_output(job_, graph, job_.outputs[output], target, models_);
-      judge_.examine(graph, candidate);
+      judge_.examine(as_written(graph, target).value_or(graph), candidate);
     }
   }
 
