@@ -9,4 +9,4 @@ target_compile_definitions(
   PRIVATE HWY_BROKEN_EMU128=0 HWY_COMPILE_ALL_ATTAINABLE
           "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 target_compile_options(bitfold_runtime_min PRIVATE -fno-strict-aliasing -fno-math-errno)
-set_source_files_properties(conv/panels.cc conv/epilogue.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(conv/panels.cc conv/epilogue.cc conv/winograd_sweep.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

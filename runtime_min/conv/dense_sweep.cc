@@ -5,14 +5,9 @@
 
 #include "graph/error.h"
 #include "runtime_min/conv/sweep.h"
-#include "runtime_min/threads.h"
 
 namespace bitfold {
 namespace {
-
-constexpr int64_t kRowMultiple = 24;  // of every tile height
-constexpr int64_t kFirstLevelBytes = 16 << 10;
-constexpr int64_t kSecondLevelBytes = 192 << 10;
 
 bool leaves_image(const SweepAxis& axis) { return axis.origin < 0 || axis.origin + axis.span(axis.count) > axis.input; }
 
@@ -40,7 +35,7 @@ class DenseSweep::Chunk {
     const SweepAxis& x = sweep_.x;
     first_ = first;
     count_ = count;
-    summed_group_ = -1;
+    summed_from_ = -1;
     int64_t sample = input_.first_sample + first / (y.count * x.count);
     int64_t row = first / x.count % y.count;
     int64_t column = first % x.count;
@@ -67,14 +62,14 @@ class DenseSweep::Chunk {
 
   void multiply(int64_t panel, const ColumnTerms& terms, const LayerTensors& tensors) {
     const Panels& panels = *sweep_.panels;
-    const int64_t group = panel / panels.group_panels();
+    const int64_t channel = panels.places[panel].first_channel;
     const TileJob job{.rows = count_,
-                      .input = (owner_.padded_ ? staged_ : input_.images) + group * owner_.pixel_bytes_ / panels.groups,
+                      .input = (owner_.padded_ ? staged_ : input_.images) + channel * owner_.element_bytes_,
                       .row_offsets = input_offsets_.data(),
                       .step_offsets = owner_.step_offsets_.data(),
                       .output_offsets = output_offsets_.data()};
     const bool has_offsets = panels.integer() && !panels.offsets.empty();
-    if (has_offsets && std::exchange(summed_group_, group) != group) sum_blocks(job.input);
+    if (has_offsets && std::exchange(summed_from_, channel) != channel) sum_blocks(job.input);
     sweep_.epilogue->run(panels, panel, terms, job, tensors, first_, has_offsets ? code_sums_ : nullptr);
   }
 
@@ -115,7 +110,7 @@ class DenseSweep::Chunk {
 
   void sum_blocks(const std::byte* input) {
     const std::vector<ChannelRun>& blocks = sweep_.panels->blocks;
-    code_sums_ = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, count_ * std::ssize(blocks) * kStepBytes));
+    code_sums_ = reinterpret_cast<float*>(thread_scratch(ScratchUse::Tables, count_ * std::ssize(blocks) * kStepBytes));
     float* to = code_sums_;
     for (int64_t row = 0; row < count_; ++row) {
       const auto* window = reinterpret_cast<const uint8_t*>(input + input_offsets_[row]);
@@ -141,7 +136,7 @@ class DenseSweep::Chunk {
   int64_t staged_rows_ = 0;
 
   float* code_sums_ = nullptr;
-  int64_t summed_group_ = -1;
+  int64_t summed_from_ = -1;
 };
 
 DenseSweep::DenseSweep(const Sweep& sweep)
@@ -179,18 +174,13 @@ void DenseSweep::run(const SweepInput& input, const ColumnTerms& terms, const La
   const int64_t chunk_rows = rows_per_chunk(panels, rows, pixel_bytes_, sweep_.output_channels * element_bytes_);
   const int64_t chunks = ceil_div(rows, chunk_rows);
 
-  // Threads take a range of (chunk, panel) pairs each. With few chunks they share out panels, and so the weights.
-  const int64_t count = panels.count();
-  const int64_t cost = std::min(rows, chunk_rows) * (panels.steps + 4);
-  parallel_ranges(images * chunks * count, cost, [&](int64_t first, int64_t last) {
+  share_out(images * chunks, panels.count(), chunk_rows * (panels.steps + 4), [&](const auto& for_each_chunk) {
     Chunk chunk(*this, input);
-    for (int64_t index = first / count; index * count < last; ++index) {
+    for_each_chunk([&](int64_t index, int64_t first_panel, int64_t last_panel) {
       const int64_t row = index % chunks * chunk_rows;
       chunk.move_to(index / chunks * rows + row, std::min(chunk_rows, rows - row));
-      for (int64_t task = std::max(first, index * count); task < std::min(last, (index + 1) * count); ++task) {
-        chunk.multiply(task - index * count, terms, tensors);
-      }
-    }
+      for (int64_t panel = first_panel; panel < last_panel; ++panel) chunk.multiply(panel, terms, tensors);
+    });
   });
 }
 

@@ -5,7 +5,6 @@
 
 #include "graph/error.h"
 #include "runtime_min/conv/sweep.h"
-#include "runtime_min/threads.h"
 
 namespace bitfold {
 namespace {
@@ -65,7 +64,7 @@ void DepthwiseSweep::run_patch(const SweepInput& input, int64_t patch, int64_t f
   const int64_t line_bytes = staging.columns * column_bytes;
   staging.staged = thread_scratch(ScratchUse::Input, staging.rows * line_bytes);
 
-  auto* step_offsets = reinterpret_cast<int32_t*>(thread_scratch(ScratchUse::Sums, panels.steps * kStepBytes));
+  auto* step_offsets = reinterpret_cast<int32_t*>(thread_scratch(ScratchUse::Tables, panels.steps * kStepBytes));
   const int64_t step_bytes = panels.step_depth * x.dilation / column_step_ * column_bytes;
   for (int64_t step = 0; step < panels.steps; ++step) {
     const int64_t line = step / row_steps_ % y.kernel * y.dilation;
@@ -97,15 +96,13 @@ void DepthwiseSweep::run_patch(const SweepInput& input, int64_t patch, int64_t f
 }
 
 void DepthwiseSweep::run(const SweepInput& input, const ColumnTerms& terms, const LayerTensors& tensors) const {
-  const int64_t count = sweep_.panels->count();
   const int64_t patches =
       input.samples * ceil_div(sweep_.y.count, patch_rows_) * ceil_div(sweep_.x.count, patch_columns_);
   const int64_t cost = patch_rows_ * patch_columns_ * (sweep_.panels->steps + 8);
-  parallel_ranges(patches * count, cost, [&](int64_t first, int64_t last) {
-    for (int64_t patch = first / count; patch * count < last; ++patch) {
-      run_patch(input, patch, std::max<int64_t>(first - patch * count, 0), std::min(last - patch * count, count), terms,
-                tensors);
-    }
+  share_out(patches, sweep_.panels->count(), cost, [&](const auto& for_each_patch) {
+    for_each_patch([&](int64_t patch, int64_t first_panel, int64_t last_panel) {
+      run_patch(input, patch, first_panel, last_panel, terms, tensors);
+    });
   });
 }
 

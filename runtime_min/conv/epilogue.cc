@@ -9,6 +9,18 @@ namespace {
 
 constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 
+constexpr std::array<float, kWidestPanel> kZeros{};
+constexpr std::array<float, kWidestPanel> kOnes = [] {
+  std::array<float, kWidestPanel> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+const float* scales_of(const Panels& panels, int64_t panel, const ColumnTerms& terms) {
+  if (!panels.integer()) return kOnes.data();
+  return &(terms.scales.empty() ? panels.scales : terms.scales)[panel * std::ssize(panels.block_steps) * panels.width];
+}
+
 template <class Entry>
 std::vector<float> by_channel(int64_t channels, const Entry& entry) {
   std::vector<float> values(static_cast<size_t>(channels + kWidestPanel));
@@ -31,8 +43,9 @@ const int64_t* scratch_row_offsets(int64_t width) {
 
 Epilogue::Epilogue(const op::ConvT& conv, const Settings& settings)
     : activation_{conv.activation, conv.alpha, conv.beta},
-      late_residual_(conv.late_residual),
+      late_residual_(conv.late_residual && settings.has_residual),
       output_is_codes_(settings.output != nullptr),
+      rescales_(output_is_codes_ || late_residual_ || conv.post_scale != 1 || conv.post_shift != 0),
       clamp_{-kUnbounded, kUnbounded} {
   using Kind = op::ActivationKind;
   if (conv.activation == Kind::Relu) clamp_.min = 0;
@@ -70,7 +83,7 @@ ColumnTerms Epilogue::terms(const Panels& panels, DynamicGrid grid) const {
       terms.addends[first + column] = bias[column] - excess;
     }
   }
-  if (!rounds_in_kernel(panels, terms)) return terms;
+  if (!scaling_gives_codes(panels, terms)) return terms;
 
   terms.gives_codes = true;
   const int64_t blocks = std::ssize(panels.block_steps);
@@ -91,8 +104,8 @@ ColumnTerms Epilogue::terms_by_row(const Panels& panels) {
   return {.addends = std::vector<float>(static_cast<size_t>(panels.count() * panels.width))};
 }
 
-// The kernel can write codes itself if saturation does the clamp's work, and no result can pass 32 bits.
-bool Epilogue::rounds_in_kernel(const Panels& panels, const ColumnTerms& terms) const {
+// Scaling alone gives codes if saturation does the clamp's work, and no result can pass 32 bits.
+bool Epilogue::scaling_gives_codes(const Panels& panels, const ColumnTerms& terms) const {
   if (!only_clamps_ || !output_is_codes_ || !panels.integer() || !panels.offsets.empty()) return false;
   constexpr float kLargestProduct = 255 * 128;
   constexpr float kLargestResult = 2e9F;
@@ -113,15 +126,15 @@ bool Epilogue::rounds_in_kernel(const Panels& panels, const ColumnTerms& terms) 
   return true;
 }
 
-FinishJob Epilogue::finish_job(const Panels& panels, int64_t panel, const LayerTensors& tensors,
-                               int64_t first_row) const {
+void Epilogue::finish(const Panels& panels, int64_t panel, const ColumnTerms& terms, FinishJob job,
+                      const LayerTensors& tensors, int64_t first_row) const {
   const int64_t column = panels.first_column(panel);
-  FinishJob job{.late_residual = late_residual_,
-                .activation = activation_,
-                .slopes_by_element = tensors.element_slopes != nullptr,
-                .factors = &factors_[column],
-                .shifts = &shifts_[column],
-                .late_factors = &late_factors_[column]};
+  job.columns = panels.columns(panel);
+  if (job.scales == nullptr) {
+    job.integer_sums = panels.integer();
+    job.scales = scales_of(panels, panel, terms);
+    job.addends = &terms.addends[panel * panels.width];
+  }
   if (tensors.row_scales != nullptr) {
     job.row_scales = tensors.row_scales + first_row;
     job.row_zero_points = tensors.row_zero_points + first_row;
@@ -129,62 +142,65 @@ FinishJob Epilogue::finish_job(const Panels& panels, int64_t panel, const LayerT
     job.bias = &bias_[column];
   }
   if (tensors.residual_is_codes) {
-    job.residual_codes = static_cast<const uint8_t*>(tensors.residual) + column;
+    job.residual = static_cast<const uint8_t*>(tensors.residual) + column;
     job.residual_scales = &residual_scales_[column];
     job.residual_shifts = &residual_shifts_[column];
   } else if (tensors.residual != nullptr) {
-    job.residual_floats = static_cast<const float*>(tensors.residual) + column;
+    job.residual = static_cast<const float*>(tensors.residual) + column;
   }
+  if (late_residual_) job.late_factors = &late_factors_[column];
+  if (!terms.gives_codes) job.activation = activation_;
   if (activation_.kind == op::ActivationKind::PRelu) {
+    job.slopes_by_element = tensors.element_slopes != nullptr;
     job.slopes = (job.slopes_by_element ? tensors.element_slopes : slopes_.data()) + column;
+  }
+  if (rescales_ && !terms.gives_codes) {
+    job.factors = &factors_[column];
+    job.shifts = &shifts_[column];
   }
   if (output_is_codes_) {
     job.codes = static_cast<uint8_t*>(tensors.output) + column;
   } else {
     job.floats = static_cast<float*>(tensors.output) + column;
   }
-  return job;
+  finish_tiles(job);
 }
 
 void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms, TileJob job,
                    const LayerTensors& tensors, int64_t first_row, const float* code_sums) const {
-  static const std::vector<float> ones(kWidestPanel, 1);
   const auto all_steps = static_cast<int32_t>(panels.steps);
   panels.load(panel, job);
   job.blocks = panels.integer() ? std::ssize(panels.block_steps) : 1;
   job.block_steps = panels.integer() ? panels.block_steps.data() : &all_steps;
-  job.scales = !panels.integer()
-                   ? ones.data()
-                   : &(terms.scales.empty() ? panels.scales : terms.scales)[panel * job.blocks * panels.width];
+  job.scales = scales_of(panels, panel, terms);
   job.addend = &terms.addends[panel * panels.width];
-
-  alignas(64) float sums[kMostJobRows * kWidestPanel];
-  if (code_sums != nullptr) {
-    offset_terms({code_sums, job.rows, job.blocks, &panels.offsets[panel * job.blocks * panels.width],
-                  terms.offset_scale, job.addend},
-                 sums);
-    job.addend = sums;
-    job.addend_stride = panels.width;
-  }
-  if (terms.gives_codes) {
-    job.codes = static_cast<uint8_t*>(tensors.output) + panels.first_column(panel);
-    return multiply_tiles(job);
-  }
-  if (only_clamps_ && !output_is_codes_ && tensors.row_scales == nullptr) {
-    job.floats = static_cast<float*>(tensors.output) + panels.first_column(panel);
+  if (!panels.integer() && only_clamps_ && !output_is_codes_) {
+    job.results = static_cast<float*>(tensors.output) + panels.first_column(panel);
     job.low = clamp_.min;
     job.high = clamp_.max;
     return multiply_tiles(job);
   }
-  FinishJob finish = finish_job(panels, panel, tensors, first_row);
-  finish.sums = sums;
-  finish.rows = job.rows;
-  finish.columns = job.columns;
-  finish.output_offsets = std::exchange(job.output_offsets, scratch_row_offsets(panels.width));
-  job.floats = sums;
-  job.columns = round_up(job.columns, panels.width / 2);
+
+  auto* sums = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, kMostJobRows * kWidestPanel * kStepBytes));
+  FinishJob rest{.sums = reinterpret_cast<std::byte*>(sums), .rows = job.rows, .output_offsets = job.output_offsets};
+  if (job.blocks == 1 && code_sums == nullptr) {
+    job.sums = rest.sums;
+  } else {
+    // Blocks and offsets are scaled and added up by the multiply kernel.
+    if (code_sums != nullptr) {
+      const float* offsets = &panels.offsets[panel * job.blocks * panels.width];
+      offset_terms({code_sums, job.rows, job.blocks, offsets, terms.offset_scale, job.addend}, sums);
+      job.addend = sums;
+      job.addend_stride = panels.width;
+    }
+    job.results = sums;
+    job.output_offsets = scratch_row_offsets(panels.width);
+    job.columns = panels.width;
+    rest.scales = kOnes.data();
+    rest.addends = kZeros.data();
+  }
   multiply_tiles(job);
-  finish_tiles(finish);
+  finish(panels, panel, terms, rest, tensors, first_row);
 }
 
 }  // namespace bitfold

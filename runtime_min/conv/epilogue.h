@@ -12,7 +12,7 @@ namespace bitfold {
 // The most rows in one call of the multiply kernel.
 constexpr int64_t kMostJobRows = 256;
 
-// What the multiply kernel applies to its sums, by panel.
+// What turns sums into real values, or straight into codes, by panel.
 struct ColumnTerms {
   std::vector<float> scales;  // empty if the panels' own serve
   std::vector<float> addends;
@@ -54,13 +54,17 @@ class Epilogue {
   void run(const Panels& panels, int64_t panel, const ColumnTerms& terms, TileJob job, const LayerTensors& tensors,
            int64_t first_row = 0, const float* code_sums = nullptr) const;
 
+  // The same from sums that are ready. `job` needs only those, their rows and the output's offsets.
+  void finish(const Panels& panels, int64_t panel, const ColumnTerms& terms, FinishJob job, const LayerTensors& tensors,
+              int64_t first_row = 0) const;
+
  private:
-  bool rounds_in_kernel(const Panels& panels, const ColumnTerms& terms) const;
-  FinishJob finish_job(const Panels& panels, int64_t panel, const LayerTensors& tensors, int64_t first_row) const;
+  bool scaling_gives_codes(const Panels& panels, const ColumnTerms& terms) const;
 
   Activation activation_;
   bool late_residual_ = false;
   bool output_is_codes_ = false;
+  bool rescales_ = false;
   bool only_clamps_ = false;
   Range clamp_;
   // By output channel, with slack for a whole panel.

@@ -24,6 +24,11 @@ Range parallel_range(const float* values, int64_t count) {
   return whole;
 }
 
+template <class Kind>
+SweepRun sweep_run(const Sweep& sweep) {
+  return std::bind_front(&Kind::run, Kind(sweep));
+}
+
 }  // namespace
 
 Layer::Layer(const op::ConvT& conv, const LayerGeometry& geometry, WeightSource weights, const Quantization* input,
@@ -57,6 +62,9 @@ Layer::Layer(const op::ConvT& conv, const LayerGeometry& geometry, WeightSource 
       }
       weights.window_width = std::ssize(x.taps);
       Panels panels = depthwise_ ? pack_depthwise_panels(weights, taps_per_step) : pack_panels(weights);
+      if (form_ == op::ConvForm::Forward && WinogradSweep::suits(weights, geometry.y, geometry.x)) {
+        WinogradSweep::transform(panels);
+      }
       ColumnTerms terms = dynamic_ ? Epilogue::terms_by_row(panels) : epilogue_.terms(panels, grid);
       phases_.push_back({y, x, std::move(panels), std::move(terms)});
     }
@@ -100,8 +108,10 @@ Layer::Run Layer::plan(const LayerGeometry& geometry) const {
                       &phase.panels,
                       &epilogue_};
     if (sweep.y.count <= 0 || sweep.x.count <= 0) continue;
-    planned.push_back({&phase, depthwise_ ? SweepRun(std::bind_front(&DepthwiseSweep::run, DepthwiseSweep(sweep)))
-                                          : SweepRun(std::bind_front(&DenseSweep::run, DenseSweep(sweep)))});
+    const auto run_of = depthwise_              ? sweep_run<DepthwiseSweep>
+                        : phase.panels.winograd ? sweep_run<WinogradSweep>
+                                                : sweep_run<DenseSweep>;
+    planned.push_back({&phase, run_of(sweep)});
   }
   return [this, geometry, planned](const void* input, uint8_t* scratch, const LayerTensors& tensors) {
     if (planned.empty()) return;
@@ -125,7 +135,7 @@ void Layer::run_by_sample(const std::vector<PlannedPhase>& phases, const LayerGe
       quantize_span(image + at, std::min(last * kMostLanes, size) - at, grid.scale, grid.zero_point,
                     codes + sample * size + at);
     });
-    const std::vector<std::byte> padding(static_cast<size_t>(input_channels_),
+    const std::vector<std::byte> padding(static_cast<size_t>(input_channels_) + kTensorSlack,
                                          static_cast<std::byte>(static_cast<uint8_t>(grid.zero_point)));
     const SweepInput one{reinterpret_cast<const std::byte*>(codes), padding.data(), sample, 1};
     for (const PlannedPhase& each : phases) each.run(one, epilogue_.terms(each.phase->panels, grid), tensors);

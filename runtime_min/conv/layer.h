@@ -16,6 +16,8 @@ struct LayerGeometry {
   WindowAxis x;
 };
 
+using SweepRun = std::function<void(const SweepInput&, const ColumnTerms&, const LayerTensors&)>;
+
 class Layer {
  public:
   // `weights` needs only its data set. `input` is the quantization of a Static layer's input.
@@ -41,7 +43,6 @@ class Layer {
     Panels panels;
     ColumnTerms terms;
   };
-  using SweepRun = std::function<void(const SweepInput&, const ColumnTerms&, const LayerTensors&)>;
   struct PlannedPhase {
     const Phase* phase = nullptr;
     SweepRun run;

@@ -40,6 +40,17 @@ class CodeRows {
   Tensor all_;
 };
 
+std::vector<PanelPlace> cut_into_panels(int64_t groups, int64_t group_columns, int64_t group_channels) {
+  const int64_t width = panel_width();
+  std::vector<PanelPlace> places;
+  for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t first = 0; first < group_columns; first += width) {
+      places.push_back({group * group_columns + first, std::min(width, group_columns - first), group * group_channels});
+    }
+  }
+  return places;
+}
+
 std::vector<ChannelRun> cut_into_blocks(const WeightSource& source) {
   const int64_t channels = source.shape()[1];
   const int64_t block = source.packed != nullptr ? source.packed->block_channels() : channels;
@@ -102,12 +113,12 @@ void describe_column(const WeightSource& source, int64_t panel, int64_t column, 
   if (source.integer()) panels.zero_point_sums[panel * panels.width + column] = static_cast<float>(zero_point_sum);
 }
 
-Tensor zero_points_by_step(const WeightSource& source, const Panels& panels, int64_t group) {
+Tensor zero_points_by_step(const WeightSource& source, const Panels& panels, int64_t panel) {
   Tensor ordered = Tensor::zeros(DType::U8, {panels.steps * panels.step_depth});
   uint8_t* to = ordered.data<uint8_t>();
   for (const ChannelRun& block : panels.blocks) {
     for (size_t tap = 0; tap < source.taps.size(); ++tap, to += round_up(block.count, panels.step_depth)) {
-      std::copy_n(source.zero_points.begin() + group * source.shape()[1] + block.first, block.count, to);
+      std::copy_n(source.zero_points.begin() + panels.places[panel].first_channel + block.first, block.count, to);
     }
   }
   return ordered;
@@ -136,8 +147,7 @@ void pack_code_panel(const WeightSource& source, const CodeRows& code_rows, int6
   const Tensor rows = code_rows.read(panels.first_column(panel), panels.columns(panel));
   const int64_t length = panels.steps * panels.step_depth;
   const Tensor ordered = Tensor::zeros(DType::I8, {panels.width, length});
-  const Tensor zero_points =
-      source.integer() ? zero_points_by_step(source, panels, panel / panels.group_panels()) : Tensor();
+  const Tensor zero_points = source.integer() ? zero_points_by_step(source, panels, panel) : Tensor();
   for (int64_t column = 0; column < panels.columns(panel); ++column) {
     int8_t* to = ordered.data<int8_t>() + column * length;
     order_by_step(source, panels, rows.data<int8_t>() + column * source.packed->row_size(), to);
@@ -214,8 +224,7 @@ void pack_depthwise_codes(const WeightSource& source, Panels& panels) {
 
 Panels pack_panels(const WeightSource& source) {
   Panels panels{.multiplier = source.integer() ? Multiplier::Bytes : Multiplier::Floats,
-                .groups = source.groups,
-                .group_columns = source.shape()[0] / source.groups,
+                .places = cut_into_panels(source.groups, source.shape()[0] / source.groups, source.shape()[1]),
                 .step_depth = source.integer() ? kStepBytes : 1,
                 .blocks = cut_into_blocks(source)};
   for (const ChannelRun& block : panels.blocks) {
@@ -242,7 +251,7 @@ Panels pack_panels(const WeightSource& source) {
 
 Panels pack_depthwise_panels(const WeightSource& source, int64_t taps_per_step) {
   Panels panels{.multiplier = source.integer() ? Multiplier::DepthwiseIntegers : Multiplier::DepthwiseFloats,
-                .group_columns = source.shape()[0],
+                .places = cut_into_panels(1, source.shape()[0], 0),
                 .step_depth = taps_per_step};
   require(std::ssize(source.taps) <= kLongestSum, "a depthwise layer has {} kernel taps; the limit is {}",
           source.taps.size(), kLongestSum);
@@ -258,7 +267,7 @@ Panels pack_depthwise_panels(const WeightSource& source, int64_t taps_per_step) 
     return panels;
   }
   const Tensor weights = source.packed != nullptr ? unpack(*source.packed) : source.floats;
-  for (int64_t channel = 0; channel < panels.group_columns; ++channel) {
+  for (int64_t channel = 0; channel < source.shape()[0]; ++channel) {
     const float* row = weights.data<float>() + channel * all_taps(weights.shape());
     float* lane = panels.storage.data<float>() + channel / panels.width * steps * panels.width + channel % panels.width;
     place_taps(

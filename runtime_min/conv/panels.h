@@ -28,12 +28,17 @@ struct ChannelRun {
   int64_t count = 0;
 };
 
+struct PanelPlace {
+  int64_t first_column = 0;
+  int64_t columns = 0;
+  int64_t first_channel = 0;  // of its group's input
+};
+
 // Steps go block by block, then tap by tap, then along the block's channels. Depthwise steps are runs of taps.
 struct Panels {
   Multiplier multiplier = Multiplier::Floats;
   int64_t width = panel_width();
-  int64_t groups = 1;  // 1 for depthwise panels, which span groups
-  int64_t group_columns = 0;
+  std::vector<PanelPlace> places;
   int64_t step_depth = 1;  // channels in a step; taps, if depthwise
   std::vector<ChannelRun> blocks;
   std::vector<int32_t> block_steps;
@@ -42,6 +47,7 @@ struct Panels {
   int bits = 0;  // of each weight in `storage`; 0 if it holds just what the kernel reads
   int64_t panel_bytes = 0;
   Tensor storage;
+  bool winograd = false;  // `storage` holds transformed weights
 
   // By panel, block and column. With float arithmetic, these dequantize the weights.
   std::vector<float> scales;
@@ -52,12 +58,9 @@ struct Panels {
   std::vector<int> lane_runs;  // by panel
 
   bool integer() const { return multiplier == Multiplier::Bytes || multiplier == Multiplier::DepthwiseIntegers; }
-  int64_t group_panels() const { return ceil_div(group_columns, width); }
-  int64_t count() const { return groups * group_panels(); }
-  int64_t first_column(int64_t panel) const {
-    return panel / group_panels() * group_columns + panel % group_panels() * width;
-  }
-  int64_t columns(int64_t panel) const { return std::min(width, group_columns - panel % group_panels() * width); }
+  int64_t count() const { return std::ssize(places); }
+  int64_t first_column(int64_t panel) const { return places[panel].first_column; }
+  int64_t columns(int64_t panel) const { return places[panel].columns; }
 
   // Points a job at one panel, unpacking it into the thread's scratch memory if need be. The job's rows must be set.
   void load(int64_t panel, TileJob& job) const;

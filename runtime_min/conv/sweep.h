@@ -6,8 +6,14 @@
 #include <vector>
 
 #include "runtime_min/conv/epilogue.h"
+#include "runtime_min/ops/window.h"
+#include "runtime_min/threads.h"
 
 namespace bitfold {
+
+constexpr int64_t kRowMultiple = 24;  // of every tile height
+constexpr int64_t kFirstLevelBytes = 16 << 10;
+constexpr int64_t kSecondLevelBytes = 192 << 10;
 
 struct SweepAxis {
   int64_t input = 1;
@@ -50,6 +56,20 @@ struct SweepInput {
   int64_t samples = 1;
 };
 
+// Gives each thread a range of (chunk of output, panel) pairs; with few chunks they share out panels, and so the
+// weights. `work` is called once per thread, with a function that calls back with each (chunk, first panel, last
+// panel).
+template <class Work>
+void share_out(int64_t chunks, int64_t panels, int64_t cost, const Work& work) {
+  parallel_ranges(chunks * panels, cost, [&](int64_t first, int64_t last) {
+    work([&](const auto& visit) {
+      for (int64_t chunk = first / panels; chunk * panels < last; ++chunk) {
+        visit(chunk, std::max<int64_t>(first - chunk * panels, 0), std::min(last - chunk * panels, panels));
+      }
+    });
+  });
+}
+
 // Dense and grouped weights.
 class DenseSweep {
  public:
@@ -65,6 +85,26 @@ class DenseSweep {
   bool padded_;             // windows leave the image, so each chunk reads a padded copy of its rows
   int64_t line_bytes_ = 0;  // from one row of what the kernel reads to the next
   std::vector<int64_t> tap_offsets_;
+  std::vector<int32_t> step_offsets_;
+};
+
+// 3x3 windows at stride 1, with fewer products. See kernels/winograd.h.
+class WinogradSweep {
+ public:
+  // This goes by the weights alone, so that a layer's float results do not depend on which input size came first.
+  static bool suits(const WeightSource& source, const WindowAxis& y, const WindowAxis& x);
+  // Replaces the panels' weights by their transforms.
+  static void transform(Panels& panels);
+
+  explicit WinogradSweep(const Sweep& sweep);
+  void run(const SweepInput& input, const ColumnTerms& terms, const LayerTensors& tensors) const;
+
+ private:
+  class Chunk;
+
+  Sweep sweep_;
+  int64_t square_bytes_ = 0;  // of one term of one square's input
+  std::vector<int64_t> square_offsets_;
   std::vector<int32_t> step_offsets_;
 };
 

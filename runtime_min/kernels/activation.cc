@@ -14,10 +14,20 @@ template <op::ActivationKind kKind>
 void activate_all(const Activation& activation, const float* slopes, const float* from, float* to, int64_t count) {
   const VF alpha = splat(activation.alpha);
   const VF beta = splat(activation.beta);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const VF first_parameter = kKind == op::ActivationKind::PRelu ? load(slopes + i) : alpha;
-    store(activate<kKind>(load(from + i), first_parameter, beta), to + i, count - i);
+  const auto result_at = [&](int64_t i) HWY_ATTR {
+    return activate<kKind>(load(from + i), kKind == op::ActivationKind::PRelu ? load(slopes + i) : alpha, beta);
+  };
+  int64_t i = 0;
+  // Several at once, so that their long chains of multiplications overlap.
+  constexpr int kAtOnce = HWY_TARGET == HWY_EMU128 ? 1 : 4;
+  for (; i + kAtOnce * kLanes <= count; i += kAtOnce * kLanes) {
+    VF results[kAtOnce];
+#pragma GCC unroll 4
+    for (int v = 0; v < kAtOnce; ++v) results[v] = result_at(i + v * kLanes);
+#pragma GCC unroll 4
+    for (int v = 0; v < kAtOnce; ++v) store(results[v], to + i + v * kLanes);
   }
+  for (; i < count; i += kLanes) store(result_at(i), to + i, count - i);
 }
 
 }  // namespace

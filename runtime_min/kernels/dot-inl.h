@@ -33,13 +33,23 @@ struct IntegerDot {
   static constexpr bool kSignedInput = false;
 };
 
+// An addition that the compiler may neither regroup, which would spill the sums, nor copy to another register.
+HWY_INLINE VI accumulate(VI sum, VI term) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum.raw) : "x"(term.raw));
+  return sum;
+#else
+  return sum + term;
+#endif
+}
+
 // Two 16-bit values a side.
 struct HalvesDot : IntegerDot {
   static HWY_INLINE VI add(VI sum, VI input, VI weights) {
     VI upper = hn::Zero(DI());
     const VI lower = hn::ReorderWidenMulAccumulate(DI(), hn::BitCast(DI16(), input), hn::BitCast(DI16(), weights),
                                                    hn::Zero(DI()), upper);
-    return sum + hn::RearrangeToOddPlusEven(lower, upper);
+    return accumulate(sum, hn::RearrangeToOddPlusEven(lower, upper));
   }
 };
 
@@ -79,18 +89,13 @@ struct LaneDot : IntegerDot {
   static constexpr int kRun = kSteps;
   static HWY_INLINE VI first(VI input, VI weights) { return VI{_mm256_maddubs_epi16(input.raw, weights.raw)}; }
   static HWY_INLINE VI next(VI lanes, VI input, VI weights) {
-    return in_order(VI{_mm256_add_epi16(lanes.raw, first(input, weights).raw)});
+    asm volatile("vpaddw %1, %0, %0" : "+x"(lanes.raw) : "x"(first(input, weights).raw));
+    return lanes;
   }
   static HWY_INLINE VI widen(VI sum, VI lanes) {
-    return in_order(sum + VI{_mm256_madd_epi16(lanes.raw, _mm256_set1_epi16(1))});
+    return accumulate(sum, VI{_mm256_madd_epi16(lanes.raw, _mm256_set1_epi16(1))});
   }
   static HWY_INLINE VI add(VI sum, VI input, VI weights) { return widen(sum, first(input, weights)); }
-
-  // Stops the compiler from regrouping the sums, which would spill them.
-  static HWY_INLINE VI in_order(VI value) {
-    asm volatile("" : "+x"(value.raw));
-    return value;
-  }
 };
 #elif HWY_TARGET == HWY_NEON
 struct ByteDot : IntegerDot {
@@ -106,42 +111,6 @@ struct ByteDot : IntegerDot {
 #else
 using ByteDot = WideningDot;
 #endif
-
-// Rounds two rows of a panel to codes, saturating, and stores the first `columns` of each.
-HWY_INLINE void store_code_rows(const VF (&upper)[2], const VF (&lower)[2], uint8_t* upper_codes, uint8_t* lower_codes,
-                                int64_t columns) {
-#if HWY_TARGET == HWY_AVX2
-  const auto halves = [](const VF(&row)[2]) HWY_ATTR {
-    return _mm256_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
-  };
-  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves(upper), halves(lower)),
-                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-  if (HWY_LIKELY(columns == 2 * kLanes)) {
-    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(lower_codes), reinterpret_cast<__m128i*>(upper_codes), bytes);
-    return;
-  }
-  uint8_t both[4 * kLanes];
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(both), bytes);
-  copy_short<kLanes>(both, upper_codes, static_cast<size_t>(columns));
-  copy_short<kLanes>(both + 2 * kLanes, lower_codes, static_cast<size_t>(columns));
-#else
-  store_codes(upper[0], upper_codes, columns);
-  store_codes(lower[0], lower_codes, columns);
-  if (columns <= kLanes) return;
-  store_codes(upper[1], upper_codes + kLanes, columns - kLanes);
-  store_codes(lower[1], lower_codes + kLanes, columns - kLanes);
-#endif
-}
-
-HWY_INLINE void store_float_row(const VF (&row)[2], float* to, int64_t columns) {
-  if (HWY_LIKELY(columns == 2 * kLanes)) {
-    store(row[0], to);
-    store(row[1], to + kLanes);
-    return;
-  }
-  store(row[0], to, columns);
-  if (columns > kLanes) store(row[1], to + kLanes, columns - kLanes);
-}
 
 }  // namespace bitfold::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

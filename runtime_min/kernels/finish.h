@@ -1,39 +1,45 @@
-// What follows a layer's sums, where the multiply kernel's own clamp is not enough: residual, activation and rounding.
+// What follows a layer's sums of products: scales, bias, residual, activation and rounding.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "runtime_min/kernels/activation.h"
 
 namespace bitfold {
 
+// The stages run in the order of the fields, and one whose first pointer is null is left out.
 // Every pointer is at the panel's first column. Those marked "by element" are indexed as the output is.
 struct FinishJob {
-  const float* sums = nullptr;  // [rows][panel width]
+  std::byte* sums = nullptr;  // [rows][panel width], with room for an even number of rows; may be overwritten
+  bool integer_sums = false;
   int64_t rows = 0;
   int64_t columns = 0;
   const int64_t* output_offsets = nullptr;
 
-  // Input that was quantized row by row:  value = row scale * (sum - row zero point * weight sum) + bias.
+  // value = sum * scale + addend
+  const float* scales = nullptr;
+  const float* addends = nullptr;
+
+  // For input that was quantized row by row:  value = row scale * (value - row zero point * weight sum) + bias.
   const float* row_scales = nullptr;
   const float* row_zero_points = nullptr;
   const float* weight_sums = nullptr;
   const float* bias = nullptr;
 
-  const float* residual_floats = nullptr;   // by element
-  const uint8_t* residual_codes = nullptr;  // by element:  real = code * scale + shift
-  const float* residual_scales = nullptr;
+  const void* residual = nullptr;          // by element
+  const float* residual_scales = nullptr;  // if it is codes:  real = code * scale + shift
   const float* residual_shifts = nullptr;
-  bool late_residual = false;
+  const float* late_factors = nullptr;  // if it is added last instead, times these
 
   Activation activation;
   const float* slopes = nullptr;
   bool slopes_by_element = false;
 
-  // Last of all:  result = value * factor + shift, plus a late residual * its own factor.
+  // value = value * factor + shift. Without this stage, values that become codes must fit 32 bits.
   const float* factors = nullptr;
   const float* shifts = nullptr;
-  const float* late_factors = nullptr;
+
   float* floats = nullptr;  // by element; one of the two
   uint8_t* codes = nullptr;
 };

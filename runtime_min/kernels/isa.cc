@@ -1,9 +1,10 @@
 #include "runtime_min/kernels/isa.h"
 
 #include <fmt/format.h>
-#include <hwy/targets.h>
+#include <hwy/detect_compiler_arch.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -19,20 +20,20 @@
 namespace bitfold {
 namespace {
 
-// Highway has no target for the dot-product instructions, so they are tested here.
+// Highway has no target for the dot-product instructions, and its library spends milliseconds timing the clock when it
+// is loaded. So only its headers are used, and the CPU is asked here.
 std::vector<Isa> detect_isas() {
   std::vector<Isa> isas;
-  [[maybe_unused]] const int64_t targets = hwy::SupportedTargets();
 #if HWY_ARCH_X86
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  const bool avx512_vnni = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_AVX512VNNI) != 0;
-  const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
-  if ((targets & HWY_AVX3) != 0 && avx512_vnni) isas.push_back({"avx512-vnni", Isa::kAvx512, true});
-  if ((targets & HWY_AVX2) != 0 && avx_vnni) isas.push_back({"avx-vnni", Isa::kAvx2, true});
-  if ((targets & HWY_AVX2) != 0) isas.push_back({"avx2", Isa::kAvx2, false});
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  std::array<unsigned, 4> leaf{};
+  const bool avx_vnni =
+      __get_cpuid_count(7, 1, leaf.data(), &leaf[1], &leaf[2], &leaf[3]) != 0 && (leaf[0] & bit_AVXVNNI) != 0;
+  if (avx2 && avx512) isas.push_back({"avx512-vnni", Isa::kAvx512, true});
+  if (avx2 && avx_vnni) isas.push_back({"avx-vnni", Isa::kAvx2, true});
+  if (avx2) isas.push_back({"avx2", Isa::kAvx2, false});
 #elif HWY_ARCH_ARM_A64
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) isas.push_back({"neon-dot", Isa::kNeon, true});
   isas.push_back({"neon", Isa::kNeon, false});

@@ -74,7 +74,7 @@ void multiply_block(MatrixView a, const MatrixView& b, float* c, int64_t c_strid
                 .scales = scales.data(),
                 .addend = options.accumulate ? c + first * c_stride + column : kZeros.data(),
                 .addend_stride = options.accumulate ? c_stride : 0,
-                .floats = c + column,
+                .results = c + column,
                 .output_offsets = &c_offsets[first]};
     if (options.accumulate && weights.columns < width) {
       // The kernel reads whole vectors, which would pass the end of c.

@@ -160,9 +160,9 @@ void offset_terms(const OffsetJob& job, float* terms) { BITFOLD_DISPATCH(offset_
 int64_t sum_codes(const uint8_t* codes, int64_t count) { return BITFOLD_DISPATCH(sum_codes)(codes, count); }
 
 std::byte* thread_scratch(ScratchUse use, int64_t bytes) {
-  thread_local std::array<Tensor, 4> memories;
+  thread_local std::array<Tensor, static_cast<size_t>(ScratchUse::Sums) + 1> memories;
   Tensor& memory = memories[static_cast<size_t>(use)];
-  if (!memory || memory.size() < bytes) memory = Tensor(DType::U8, {bytes});
+  if (!memory || memory.size() < bytes) memory = Tensor::zeros(DType::U8, {bytes});
   return memory.data<std::byte>();
 }
 

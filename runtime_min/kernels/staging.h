@@ -53,7 +53,7 @@ struct OffsetJob {
 void offset_terms(const OffsetJob& job, float* terms);
 
 // Memory for the calling thread until its next call with the same `use`, aligned to a vector and with slack after it.
-enum class ScratchUse : uint8_t { Codes, Weights, Input, Sums };
+enum class ScratchUse : uint8_t { Codes, Weights, Input, Tables, Sums };
 std::byte* thread_scratch(ScratchUse use, int64_t bytes);
 
 }  // namespace bitfold

@@ -22,6 +22,13 @@ constexpr int64_t kPanel = 2 * kLanes;
 
 enum class Source : uint8_t { Shared, SharedNibbles, Depthwise };
 
+HWY_NOINLINE void store_short_rows(const float* rows, int count, float* output, const int64_t* offsets,
+                                   int64_t columns) {
+  for (int r = 0; r < count; ++r) {
+    copy_short<kVectorBytes>(rows + r * kPanel, output + offsets[r], static_cast<size_t>(columns) * sizeof(float));
+  }
+}
+
 // kRows rows by kVectors vectors of one job.
 template <class Dot, Source kSource, int kRows, int kVectors>
 class Tile {
@@ -31,18 +38,52 @@ class Tile {
   static constexpr int64_t kStepStride = kSource == Source::SharedNibbles ? kVectorBytes : 2 * kVectorBytes;
 
  public:
-  // Takes whole tiles from `row` on, and returns the first row that is left.
-  static HWY_NOINLINE int64_t run(const TileJob& shared_job, int64_t row) {
-    const TileJob job = shared_job;  // a copy, which stores to the output cannot change
-    for (; row + kRows <= job.rows; row += kRows) {
+  // Each of these takes whole tiles from `row` on, and returns the first row that is left.
+  static HWY_NOINLINE int64_t leave_sums(const TileJob& job, int64_t row) {
+    const int64_t last = job.rows - kRows;
+    const int32_t steps = job.block_steps[0];
+    T* to = reinterpret_cast<T*>(job.sums) + row * kPanel;
+    for (; row <= last; row += kRows, to += kRows * kPanel) {
+      Cursor cursor(job, row);
+      V sums[kRows][kVectors];
+      sum_block(cursor, steps, job.code_sums, sums);
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) hn::Store(sums[r][v], D(), to + r * kPanel + v * kLanes);
+    }
+    return row;
+  }
+
+  static HWY_NOINLINE int64_t give_results(const TileJob& job, int64_t row) {
+    for (const int64_t last = job.rows - kRows; row <= last; row += kRows) {
       VF results[kRows][2];
-      compute(job, row, results);
-      write(job, row, results);
+      scale_blocks(job, row, results);
+      const VF low = splat(job.low);
+      const VF high = splat(job.high);
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) results[r][v] = clamp(results[r][v], low, high);
+      float* const output = job.results;
+      const int64_t* const offsets = job.output_offsets + row;
+      const int64_t columns = job.columns;
+      if (HWY_LIKELY(columns == kVectors * kLanes)) {
+        BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], output + offsets[r] + v * kLanes);
+      } else {
+        HWY_ALIGN float whole[kRows * kPanel];
+        BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], whole + r * kPanel + v * kLanes);
+        store_short_rows(whole, kRows, output, offsets, columns);
+      }
     }
     return row;
   }
 
  private:
+  // Where a tile is in its input and weights.
+  struct Cursor {
+    HWY_INLINE Cursor(const TileJob& job, int64_t row) : offsets(job.step_offsets), weights(job.weights) {
+      BITFOLD_EACH(r, kRows) rows[r] = job.input + job.row_offsets[row + r];
+    }
+    const std::byte* rows[kRows];
+    const int32_t* offsets;
+    const std::byte* weights;
+  };
+
   static HWY_INLINE V load_input(const std::byte* at, int vector) {
     V input;
     if constexpr (kSource == Source::Depthwise) {
@@ -100,82 +141,71 @@ class Tile {
     }
   }
 
-  static HWY_INLINE V starting_sum(const TileJob& job, int64_t block, int vector) {
-    if constexpr (Dot::kSignedInput)
-      return hn::ShiftLeft<7>(hn::LoadU(D(), job.code_sums + block * kPanel + vector * kLanes));
-    return hn::Zero(D());
+  static HWY_INLINE void sum_block(Cursor& at, int32_t steps, const int32_t* code_sums, V (&sums)[kRows][kVectors]) {
+    BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) {
+      if constexpr (Dot::kSignedInput) {
+        sums[r][v] = hn::ShiftLeft<7>(hn::LoadU(D(), code_sums + v * kLanes));
+      } else {
+        sums[r][v] = hn::Zero(D());
+      }
+    }
+    const int32_t* const end = at.offsets + steps;
+    if constexpr (Dot::kRun > 1) {
+      const int32_t* const end_of_runs = end - static_cast<uint32_t>(steps) % Dot::kRun;
+      for (; at.offsets != end_of_runs; at.offsets += Dot::kRun, at.weights += Dot::kRun * kStepStride) {
+        add_run(at.rows, at.offsets, at.weights, sums);
+      }
+    }
+    for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) add_step(at.rows, *at.offsets, at.weights, sums);
   }
 
   static HWY_INLINE VF scaled(VF sum, VF scale, VF addend) { return hn::MulAdd(sum, scale, addend); }
   static HWY_INLINE VF scaled(VI sum, VF scale, VF addend) { return fused(hn::ConvertTo(DF(), sum), scale, addend); }
 
-  static HWY_INLINE void compute(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
-    const std::byte* rows[kRows];
-    BITFOLD_EACH(r, kRows) rows[r] = job.input + job.row_offsets[row + r];
-    const int32_t* offsets = job.step_offsets;
-    const std::byte* weights = job.weights;
+  static HWY_INLINE void scale_blocks(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
+    Cursor cursor(job, row);
     const float* addend = job.addend + row * job.addend_stride;
     int64_t addend_stride = job.addend_stride;
     HWY_ALIGN float earlier_blocks[kRows * kPanel];
     for (int64_t block = 0;; ++block) {
       V sums[kRows][kVectors];
-      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) sums[r][v] = starting_sum(job, block, v);
-      const int32_t* const end = offsets + job.block_steps[block];
-      if constexpr (Dot::kRun > 1) {
-        for (; end - offsets >= Dot::kRun; offsets += Dot::kRun, weights += Dot::kRun * kStepStride) {
-          add_run(rows, offsets, weights, sums);
-        }
-      }
-      for (; offsets != end; ++offsets, weights += kStepStride) add_step(rows, *offsets, weights, sums);
-
+      sum_block(cursor, job.block_steps[block], Dot::kSignedInput ? job.code_sums + block * kPanel : nullptr, sums);
       BITFOLD_EACH(v, kVectors) {
         const VF scale = load(job.scales + block * kPanel + v * kLanes);
         BITFOLD_EACH(r, kRows) results[r][v] = scaled(sums[r][v], scale, load(addend + r * addend_stride + v * kLanes));
       }
-      if (HWY_LIKELY(block + 1 == job.blocks)) break;
+      if (std::is_same_v<T, float> || block + 1 == job.blocks) return;
       BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], earlier_blocks + r * kPanel + v * kLanes);
       addend = earlier_blocks;
       addend_stride = kPanel;
     }
-    if constexpr (kVectors == 1) BITFOLD_EACH(r, kRows) results[r][1] = results[r][0];
-  }
-
-  static HWY_INLINE void write(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
-    const int64_t* offsets = job.output_offsets + row;
-    if constexpr (std::is_integral_v<T>) {
-      if (job.codes != nullptr) {
-        BITFOLD_EACH(pair, (kRows + 1) / 2) {
-          const int upper = 2 * pair;
-          const int lower = std::min(upper + 1, kRows - 1);
-          store_code_rows(results[upper], results[lower], job.codes + offsets[upper], job.codes + offsets[lower],
-                          job.columns);
-        }
-        return;
-      }
-    }
-    BITFOLD_EACH(r, kRows) {
-      BITFOLD_EACH(v, kVectors) results[r][v] = clamp(results[r][v], splat(job.low), splat(job.high));
-      store_float_row(results[r], job.floats + offsets[r], job.columns);
-    }
   }
 };
 
+template <class Dot, Source kSource, int kRows, int kVectors>
+int64_t run_tiles(const TileJob& job, int64_t row) {
+  using Shaped = Tile<Dot, kSource, kRows, kVectors>;
+  if (job.rows - row < kRows) return row;
+  // To keep the code small, the rarer form of each job has only the shapes that it cannot do without.
+  constexpr bool kEssential = kVectors == 2 && (kRows == 1 || kRows == Dot::kRows);
+  constexpr bool kFloats = std::is_same_v<Dot, FloatDot>;
+  if (job.sums != nullptr) return Shaped::leave_sums(job, row);
+  if constexpr (kFloats || kEssential) return Shaped::give_results(job, row);
+  return row;
+}
+
 template <class Dot, Source kSource>
 void cover_rows(const TileJob& job) {
-  int64_t row = 0;
-  if (job.columns <= kLanes) {
-    row = Tile<Dot, kSource, Dot::kRows, 1>::run(job, row);
-  } else {
-    row = Tile<Dot, kSource, Dot::kRows, 2>::run(job, row);
-  }
-  if (job.rows - row >= Dot::kRows / 2) row = Tile<Dot, kSource, Dot::kRows / 2, 2>::run(job, row);
-  if (row < job.rows) Tile<Dot, kSource, 1, 2>::run(job, row);
+  int64_t row = job.columns <= kLanes ? run_tiles<Dot, kSource, Dot::kRows, 1>(job, 0) : 0;
+  row = run_tiles<Dot, kSource, Dot::kRows, 2>(job, row);
+  row = run_tiles < Dot, kSource, Dot::kRows == 6 ? 4 : Dot::kRows / 2, 2 > (job, row);
+  run_tiles<Dot, kSource, 1, 2>(job, row);
 }
 
 template <class Dot>
 void cover_with_bytes(const TileJob& job) {
   if (job.nibbles) {
-    Tile<Dot, Source::SharedNibbles, 1, 2>::run(job, 0);
+    run_tiles<Dot, Source::SharedNibbles, 1, 2>(job, 0);
   } else {
     cover_rows<Dot, Source::Shared>(job);
   }
@@ -184,11 +214,11 @@ void cover_with_bytes(const TileJob& job) {
 void multiply_bytes(const TileJob& job) {
   if (HWY_TARGET == HWY_AVX3 || active_isa().byte_dot) return cover_with_bytes<ByteDot>(job);
 #if HWY_TARGET == HWY_AVX2
-  if (job.lane_run >= 8) return cover_with_bytes<LaneDot<8>>(job);
-  if (job.lane_run >= 2) return cover_rows<LaneDot<2>, Source::Shared>(job);
+  if (job.lane_run >= 8 && job.block_steps[0] >= 8) return cover_with_bytes<LaneDot<8>>(job);
+  if (job.lane_run >= 2) return cover_with_bytes<LaneDot<2>>(job);
   if (job.lane_run >= 1) return cover_rows<LaneDot<1>, Source::Shared>(job);
   cover_rows<WideningDot, Source::Shared>(job);
-#else
+#elif HWY_TARGET != HWY_AVX3
   cover_with_bytes<WideningDot>(job);
 #endif
 }
@@ -225,6 +255,9 @@ void multiply_tiles(const TileJob& job) {
   switch (job.multiplier) {
     case Multiplier::Floats: return cover_rows<FloatDot, Source::Shared>(job);
     case Multiplier::Bytes: return multiply_bytes(job);
+    case Multiplier::Halves:
+      if constexpr (HWY_TARGET != HWY_AVX3) cover_rows<HalvesDot, Source::Shared>(job);
+      return;
     case Multiplier::DepthwiseFloats: return cover_rows<FloatDot, Source::Depthwise>(job);
     case Multiplier::DepthwiseIntegers:
       if constexpr (HWY_TARGET != HWY_AVX3) {

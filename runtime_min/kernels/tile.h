@@ -18,7 +18,8 @@ inline int64_t panel_width() { return 2 * active_isa().lanes(); }
 
 enum class Multiplier : uint8_t {
   Floats,
-  Bytes,  // unsigned input by signed weights
+  Bytes,   // unsigned input by signed weights
+  Halves,  // 16 bits a side; only for instruction sets with no byte dot product
   // Depthwise: every output channel has its own 4 bytes of input. Integer steps hold depthwise_depth() taps.
   DepthwiseFloats,
   DepthwiseIntegers,
@@ -26,7 +27,8 @@ enum class Multiplier : uint8_t {
 
 inline int64_t depthwise_depth() { return active_isa().byte_dot ? 4 : 2; }
 
-// For each row and column:  result = addend + the sum over blocks of scale * (the block's sum of products).
+// Either leaves the sums of products as they are, for a job of one block, or gives for each row and column
+//   addend + the sum over blocks of scale * (the block's sum of products), clamped.
 struct TileJob {
   Multiplier multiplier = Multiplier::Floats;
   int64_t rows = 0;
@@ -42,14 +44,14 @@ struct TileJob {
 
   int64_t blocks = 1;
   const int32_t* block_steps = nullptr;
-  const float* scales = nullptr;       // [blocks][panel width]
-  const int32_t* code_sums = nullptr;  // the same shape; needed only where multiplies_signed_bytes()
-  const float* addend = nullptr;       // [rows][addend_stride]
-  int64_t addend_stride = 0;
+  const int32_t* code_sums = nullptr;  // [blocks][panel width]; needed only where multiplies_signed_bytes()
 
-  // One of the two. Floats are clamped; codes are rounded and saturated, and must not pass 32 bits before that.
-  float* floats = nullptr;
-  uint8_t* codes = nullptr;
+  std::byte* sums = nullptr;  // [rows][panel width], as floats or 32-bit integers. If set, the rest is not read.
+
+  const float* scales = nullptr;  // [blocks][panel width]
+  const float* addend = nullptr;  // [rows][addend_stride]
+  int64_t addend_stride = 0;
+  float* results = nullptr;
   const int64_t* output_offsets = nullptr;  // in elements
   float low = -__builtin_inff();
   float high = __builtin_inff();
