@@ -119,6 +119,7 @@ class ShapeDerivation {
       case Op::Rotary: return broadcast_shape();
       case Op::Conv: return conv_shape();
       case Op::MatMul: return product_shape();
+      case Op::Attention: return attention_shape();
       case Op::Pool: return unknown_from(shape(0), 2);
       case Op::Resize:
       case Op::Pad:
@@ -180,6 +181,20 @@ class ShapeDerivation {
     Dims dims = algebra_.broadcast(part_of(a, 0, a.size() - 2), part_of(b, 0, b.size() - 2));
     dims.push_back(a.end()[attributes<op::MatMulT>().transpose_a ? -1 : -2]);
     dims.push_back(b.end()[attributes<op::MatMulT>().transpose_b ? -2 : -1]);
+    return dims;
+  }
+
+  Dims attention_shape() {
+    Dims dims = shape(0);
+    // Of two numbers of heads, broadcasting keeps the first, which is right for grouped queries too.
+    assume(dims.size() > 2 && dims.end()[-3].is_number());
+    for (size_t i = 1; i < (has_input(3) ? 4 : 3); ++i) {
+      Dims other = shape(i);
+      assume(other.size() > 1);
+      other.back() = other.end()[-2] = {1};
+      dims = algebra_.broadcast(dims, other);
+    }
+    dims.back() = shape(2).back();
     return dims;
   }
 
