@@ -138,7 +138,7 @@ int64_t WeightFormat::lane_count(int64_t rows) const { return ceil_div(rows / ta
 
 int64_t WeightFormat::lane(int64_t row) const { return lane_of(row / taps, lane_channels) * taps + row % taps; }
 
-Spans full_spans(const Matrix& panel, const WeightFormat& format, float lane_share) {
+Spans full_spans(const Matrix& panel, const WeightFormat& format) {
   const int64_t blocks = ceil_div(panel.rows, format.block_rows(panel.rows));
   Spans spans{{blocks, panel.columns}, {blocks, panel.columns}};
   const float highest = format.highest_code();
@@ -156,7 +156,7 @@ Spans full_spans(const Matrix& panel, const WeightFormat& format, float lane_sha
     const std::vector<float> lanes = format.lane_channels > 0 ? fullest_lanes(block, format) : std::vector<float>();
     for (int64_t i = 0; i < panel.columns; ++i) {
       float scale = std::max(-low[i], high[i]) / highest;
-      if (!lanes.empty()) scale = std::max(scale, lane_share * lanes[static_cast<size_t>(i)] / kLaneBudget);
+      if (!lanes.empty()) scale = std::max(scale, lanes[static_cast<size_t>(i)] / kLaneBudget);
       low[i] = lowest * scale;
       high[i] = highest * scale;
     }

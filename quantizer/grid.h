@@ -43,8 +43,8 @@ struct Grid {
   Matrix offsets;
 };
 
-// Abs-max or min/max. With a lane budget, `lane_share` of the fullest lane's total is made to fit it.
-Spans full_spans(const Matrix& panel, const WeightFormat& format, float lane_share = 1);
+// Abs-max or min/max. With a lane budget, the fullest lane is made to fit too.
+Spans full_spans(const Matrix& panel, const WeightFormat& format);
 
 // Narrows the spans to those with the least squared error, trying about `tries` for each. `importance` weights the
 // panel's rows, and may be empty.

@@ -19,13 +19,10 @@ constexpr int64_t kPlainPanelWidth = 32;
 
 // The covariance's diagonal is raised by a share of its mean, and by more when there were few patches per input.
 constexpr float kDamping = 0.003F;
-constexpr float kScarceDamping = 0.1F;
-constexpr float kScarceOwnDamping = 0.3F;
+constexpr float kScarceDamping = 1.0F;
+constexpr float kScarceOwnDamping = 2.0F;
 // A channel that never varied may still do so by this share of its square.
 constexpr float kMeanDamping = 0.0001F;
-
-// Compensation can absorb the rare lane that overflows, so the scale need not fit the fullest.
-constexpr float kLaneShare = 0.9F;
 
 // Compensation spreads the weights, so the best span is often wider than the best one for nearest codes.
 constexpr std::array<float, 8> kStretches = {1.0F, 1.08F, 1.16F, 0.93F, 1.04F, 1.25F, 1.12F, 0.97F};
@@ -179,7 +176,7 @@ class LayerFitter {
   Spans spans_of(const Matrix& panel, const GroupModel& model, int64_t output) const {
     const std::vector<Range>& trained = problem_.trained_ranges;
     if (trained.empty()) {
-      Spans spans = full_spans(panel, format_, fitted() ? kLaneShare : 1);
+      Spans spans = full_spans(panel, format_);
       clip_spans(panel, model.curvature.diagonal, format_, problem_.search.clipping_tries, spans);
       return spans;
     }

@@ -17,7 +17,7 @@ struct Budget {
 };
 
 Budget budget_for(const Settings& settings, bool narrow) {
-  Budget budget{32, 256, 512, 6};
+  Budget budget{32, 256, 1536, 16};
   if (narrow) budget = {128, 512, 4096, 32};
   if (settings.effort == Effort::Fast) budget = narrow ? Budget{32, 128, 1024, 8} : Budget{16, 64, 256, 4};
   if (settings.effort == Effort::Max) budget = {512, 2048, 16384, 64};
