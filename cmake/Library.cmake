@@ -1,18 +1,31 @@
-# Keeps out of unity batches the sources that compile themselves once per instruction set.
-function(bitfold_compile_kernels_alone)
+# A kernel source compiles itself once per instruction set, so it cannot join an ordinary unity batch. Most of its
+# time goes to parsing the intrinsics, though, so a unity build gives the kernels a batch of their own.
+function(bitfold_batch_kernels target)
+  set(batch ${CMAKE_CURRENT_BINARY_DIR}/kernel_batch.cc)
+  set(name_the_batch "#undef HWY_TARGET_INCLUDE\n#define HWY_TARGET_INCLUDE \"${batch}\"\n")
   foreach(source IN LISTS ARGN)
-    file(STRINGS ${source} includes_itself REGEX "^#(include .hwy/foreach_target.h|define HWY_TARGET_INCLUDE)")
-    if(includes_itself)
-      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    file(STRINGS ${source} includes_itself REGEX "^#define HWY_TARGET_INCLUDE")
+    get_source_file_property(own_options ${source} COMPILE_OPTIONS)
+    if(includes_itself AND NOT own_options)
+      set_source_files_properties(${source} PROPERTIES HEADER_FILE_ONLY ON)
+      string(APPEND includes "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
     endif()
   endforeach()
+  if(includes)
+    file(CONFIGURE OUTPUT ${batch} CONTENT
+         "${name_the_batch}#include <hwy/foreach_target.h>\n${includes}${name_the_batch}")
+    set_source_files_properties(${batch} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    target_sources(${target} PRIVATE ${batch})
+  endif()
 endfunction()
 
 # Makes the library bitfold::<name> from every source under the current folder. Other arguments are what it links.
 function(bitfold_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-  bitfold_compile_kernels_alone(${sources})
-  add_library(bitfold_${name} STATIC ${sources} ${PROJECT_SOURCE_DIR}/cmake/empty.cc)
+  add_library(bitfold_${name} STATIC ${sources})
+  if(CMAKE_UNITY_BUILD)
+    bitfold_batch_kernels(bitfold_${name} ${sources})
+  endif()
   add_library(bitfold::${name} ALIAS bitfold_${name})
   set_target_properties(bitfold_${name} PROPERTIES EXPORT_NAME ${name})
   target_link_libraries(bitfold_${name} ${ARGN})

@@ -114,11 +114,12 @@ class DepthwiseSweep {
   void run(const SweepInput& input, const ColumnTerms& terms, const LayerTensors& tensors) const;
 
  private:
+  class Patch;
+
   int64_t staged_columns(int64_t windows) const;
-  void run_patch(const SweepInput& input, int64_t patch, int64_t first_panel, int64_t last_panel,
-                 const ColumnTerms& terms, const LayerTensors& tensors) const;
 
   Sweep sweep_;
+  bool slides_ = false;      // it is a ThreeByThree, and stages nothing
   int64_t row_steps_ = 0;    // steps for one row of the window
   int64_t column_step_ = 1;  // pixels from one staged column to the next
   int64_t patch_rows_ = 1;   // of output

@@ -8,6 +8,9 @@
 
 #include "runtime_min/kernels/simd-inl.h"
 
+// Loops over a tile must be unrolled for its sums to stay in registers.
+#define BITFOLD_EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); ++index)
+
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
 
@@ -96,6 +99,22 @@ struct LaneDot : IntegerDot {
     return accumulate(sum, VI{_mm256_madd_epi16(lanes.raw, _mm256_set1_epi16(1))});
   }
   static HWY_INLINE VI add(VI sum, VI input, VI weights) { return widen(sum, first(input, weights)); }
+
+  // Two steps of one row. In this order the multipliers never wait; the compiler's is a tenth slower.
+  static HWY_INLINE void add_two(VI (&sums)[2], VI a, VI b, const VI (&a_weights)[2], const VI (&b_weights)[2]) {
+    __m256i left;
+    __m256i right;
+    asm volatile(
+        "vpmaddubsw %[a0], %[a], %[left]\n vpmaddubsw %[a1], %[a], %[right]\n"
+        "vpmaddubsw %[b0], %[b], %[a]\n vpmaddubsw %[b1], %[b], %[b]\n"
+        "vpaddw %[a], %[left], %[left]\n vpaddw %[b], %[right], %[right]\n"
+        "vpmaddwd %[ones], %[left], %[left]\n vpmaddwd %[ones], %[right], %[right]\n"
+        "vpaddd %[left], %[sum0], %[sum0]\n vpaddd %[right], %[sum1], %[sum1]"
+        : [sum0] "+x"(sums[0].raw), [sum1] "+x"(sums[1].raw), [a] "+&x"(a.raw), [b] "+&x"(b.raw), [left] "=&x"(left),
+          [right] "=&x"(right)
+        : [a0] "x"(a_weights[0].raw), [a1] "x"(a_weights[1].raw), [b0] "m"(b_weights[0].raw),
+          [b1] "m"(b_weights[1].raw), [ones] "x"(_mm256_set1_epi16(1)));
+  }
 };
 #elif HWY_TARGET == HWY_NEON
 struct ByteDot : IntegerDot {

@@ -29,7 +29,16 @@ struct RowPair {
 // Rounds two rows of a panel to codes, saturating, and stores the first `columns` of each, the upper row last.
 HWY_INLINE void store_code_rows(const VF (&upper)[2], const VF (&lower)[2], uint8_t* upper_codes, uint8_t* lower_codes,
                                 int64_t columns) {
-#if HWY_TARGET == HWY_AVX2
+#if HWY_TARGET == HWY_AVX3
+  const auto halves = [](const VF(&row)[2]) HWY_ATTR {
+    return _mm512_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
+  };
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves(upper), halves(lower)));
+  const __mmask32 wanted = _bzhi_u32(~0U, static_cast<uint32_t>(columns));
+  _mm256_mask_storeu_epi8(lower_codes, wanted, _mm512_extracti64x4_epi64(bytes, 1));
+  _mm256_mask_storeu_epi8(upper_codes, wanted, _mm512_castsi512_si256(bytes));
+#elif HWY_TARGET == HWY_AVX2
   const auto halves = [](const VF(&row)[2]) HWY_ATTR {
     return _mm256_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
   };

@@ -99,6 +99,7 @@ HWY_INLINE VF exp(VF x) {
   // ln 2 is split in two, so that its product with n is exact.
   const VF r = fused(n, splat(2.12194440e-4F), fused(n, splat(-0.693359375F), bounded));
   VF series = splat(1.0F / 720);
+#pragma GCC unroll 8
   for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = fused(series, r, splat(coefficient));
   }
@@ -120,6 +121,7 @@ HWY_INLINE VF tanh(VF x) {
 HWY_INLINE VF erf(VF x) {
   const VF t = splat(1) / fused(hn::Abs(x), splat(0.3275911F), splat(1));
   VF series = splat(1.061405429F);
+#pragma GCC unroll 8
   for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
     series = fused(series, t, splat(coefficient));
   }

@@ -4,8 +4,6 @@
 #include <array>
 #include <limits>
 
-#include "runtime_min/kernels/tile.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime_min/kernels/staging.cc"
 #include <hwy/foreach_target.h>
@@ -14,81 +12,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
-namespace {
-
-// A window of kDepth pixels that slides along a row, for two vectors of channels.
-template <int kDepth>
-class SlidingWords {
-  using D = hn::ScalableTag<uint32_t>;
-  static constexpr int kTapBits = 32 / kDepth;
-
- public:
-  HWY_INLINE SlidingWords() {}  // NOLINT(modernize-use-equals-default): that would not get the target's attributes
-
-  HWY_INLINE void push(const std::byte* pixel) {
-#pragma GCC unroll 2
-    for (int v = 0; v < 2; ++v) {
-      if constexpr (kDepth == 1) {
-        words_[v] = hn::LoadU(D(), reinterpret_cast<const uint32_t*>(pixel) + v * kLanes);
-      } else {
-        const VU8 codes = hn::LoadDup128(DU8(), reinterpret_cast<const uint8_t*>(pixel) + v * kLanes);
-        words_[v] = hn::Or(hn::ShiftRight<kTapBits>(words_[v]), hn::TableLookupBytesOr0(codes, to_last_tap_));
-      }
-    }
-  }
-
-  HWY_INLINE void store_to(std::byte* staged) const {
-    hn::Store(words_[0], D(), reinterpret_cast<uint32_t*>(staged));
-    hn::Store(words_[1], D(), reinterpret_cast<uint32_t*>(staged) + kLanes);
-  }
-
- private:
-  // Puts byte i in the last tap of lane i, and zeros (0x80) around it.
-  const hn::Vec<D> to_last_tap_ =
-      hn::Or(hn::ShiftLeft<32 - kTapBits>(hn::Iota(D(), 0)), hn::Set(D(), 0x80808080U & ~(0xFFU << (32 - kTapBits))));
-  hn::Vec<D> words_[2] = {hn::Zero(D()), hn::Zero(D())};
-};
-
-// kStep is the patch's column step, or 0 for any.
-template <int kDepth, int kStep>
-void stage_patch(const DepthwisePatch& shared_patch) {
-  const DepthwisePatch patch = shared_patch;  // a copy, which stores cannot change
-  constexpr int64_t kStagedBytes = 2 * kLanes * kStepBytes;
-  const int64_t step = kStep != 0 ? kStep : patch.column_step;
-  SlidingWords<kDepth> words;
-  std::byte* staged = patch.staged;
-  for (int64_t y = patch.top; y < patch.top + patch.rows; ++y) {
-    const bool inside = y >= 0 && y < patch.height;
-    const auto width = static_cast<uint64_t>(inside ? patch.width : 0);
-    const std::byte* row = patch.image + (inside ? y : 0) * patch.width * patch.pixel_bytes;
-    int64_t x = patch.left;
-    const auto push = [&](int64_t pixels) HWY_ATTR {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < pixels; ++i, ++x) {
-        words.push(static_cast<uint64_t>(x) < width ? row + x * patch.pixel_bytes : patch.padding);
-      }
-    };
-    const int64_t skipped = std::max<int64_t>(step - kDepth, 0);
-    push(kDepth - (step - skipped));
-    for (int64_t column = 0; column < patch.columns; ++column, staged += kStagedBytes, x += skipped) {
-      push(step - skipped);
-      words.store_to(staged);
-    }
-  }
-}
-
-template <int kDepth>
-void stage_at_depth(const DepthwisePatch& patch) {
-  if (patch.column_step == 1) return stage_patch<kDepth, 1>(patch);
-  patch.column_step == 2 ? stage_patch<kDepth, 2>(patch) : stage_patch<kDepth, 0>(patch);
-}
-
-}  // namespace
-
-void stage_depthwise(const DepthwisePatch& patch) {
-  if (!patch.codes) return stage_at_depth<1>(patch);
-  depthwise_depth() == 2 ? stage_at_depth<2>(patch) : stage_at_depth<4>(patch);
-}
 
 Range range_with_zero(const float* values, int64_t count) {
   const VF zero = splat(0);
@@ -143,8 +66,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace bitfold {
-
-void stage_depthwise(const DepthwisePatch& patch) { BITFOLD_DISPATCH(stage_depthwise)(patch); }
 
 Range range_with_zero(const float* values, int64_t count) { return BITFOLD_DISPATCH(range_with_zero)(values, count); }
 

@@ -8,25 +8,6 @@
 
 namespace bitfold {
 
-// Copies one panel of channels from a patch of an image, as the depthwise multipliers read it: 4 bytes per channel and
-// position. For codes, those hold the pixel there and the next ones to its right, depthwise_depth() in all.
-struct DepthwisePatch {
-  const std::byte* image = nullptr;    // at the panel's first channel
-  const std::byte* padding = nullptr;  // one pixel, likewise
-  bool codes = false;
-  int64_t height = 0;
-  int64_t width = 0;
-  int64_t pixel_bytes = 0;
-
-  int64_t top = 0;  // may lie outside the image
-  int64_t left = 0;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t column_step = 1;  // pixels from one staged column to the next
-  std::byte* staged = nullptr;
-};
-void stage_depthwise(const DepthwisePatch& patch);
-
 // The least and greatest of the values and zero. Both are NaN if a value is not finite.
 Range range_with_zero(const float* values, int64_t count);
 

@@ -10,9 +10,6 @@
 
 #include "runtime_min/kernels/dot-inl.h"
 
-// Loops over a tile must be unrolled for its sums to stay in registers.
-#define BITFOLD_EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); ++index)
-
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
 namespace {
@@ -120,24 +117,31 @@ class Tile {
     }
   }
 
-  // Dot::kRun steps. A short run goes row by row, with its weights in registers; a long one keeps all its lanes there.
+  // Dot::kRun steps, summed in 16-bit lanes.
   static HWY_INLINE void add_run(const std::byte* const (&rows)[kRows], const int32_t* offsets, const std::byte* steps,
                                  V (&sums)[kRows][kVectors]) {
-    constexpr int kRowsAtOnce = Dot::kRun > 2 ? kRows : 1;
-    int64_t at[Dot::kRun];
-    BITFOLD_EACH(s, Dot::kRun) at[s] = offsets[s];
-    BITFOLD_EACH(group, kRows / kRowsAtOnce) {
-      V lanes[kRowsAtOnce][kVectors];
-      BITFOLD_EACH(s, Dot::kRun) BITFOLD_EACH(r, kRowsAtOnce) {
-        const V input = load_input(rows[group + r] + at[s], 0);
-        BITFOLD_EACH(v, kVectors) {
-          const V weights = load_weights(steps + s * kStepStride, v);
-          lanes[r][v] = s == 0 ? Dot::first(input, weights) : Dot::next(lanes[r][v], input, weights);
+    if constexpr (Dot::kRun == 2 && kVectors == 2 && kSource == Source::Shared) {
+      const V first_weights[2] = {load_weights(steps, 0), load_weights(steps, 1)};
+      const auto& second_weights = *reinterpret_cast<const V(*)[2]>(steps + kStepStride);
+      const int64_t at[2] = {offsets[0], offsets[1]};
+      BITFOLD_EACH(r, kRows) {
+        Dot::add_two(sums[r], load_input(rows[r] + at[0], 0), load_input(rows[r] + at[1], 0), first_weights,
+                     second_weights);
+      }
+    } else {
+      V lanes[kRows][kVectors];
+      BITFOLD_EACH(s, Dot::kRun) {
+        const int64_t at = offsets[s];
+        V weights[kVectors];
+        BITFOLD_EACH(v, kVectors) weights[v] = load_weights(steps + s * kStepStride, v);
+        BITFOLD_EACH(r, kRows) {
+          const V input = load_input(rows[r] + at, 0);
+          BITFOLD_EACH(v, kVectors) {
+            lanes[r][v] = s == 0 ? Dot::first(input, weights[v]) : Dot::next(lanes[r][v], input, weights[v]);
+          }
         }
       }
-      BITFOLD_EACH(r, kRowsAtOnce) BITFOLD_EACH(v, kVectors) {
-        sums[group + r][v] = Dot::widen(sums[group + r][v], lanes[r][v]);
-      }
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) sums[r][v] = Dot::widen(sums[r][v], lanes[r][v]);
     }
   }
 

@@ -66,14 +66,15 @@ int64_t output_length(const op::ConvT& conv, size_t axis, int64_t input, int64_t
 // Adds the spatial axes to the attributes and to the three shapes.
 void add_random_window(LayerDice& dice, op::ConvT& conv, Shape& input, Shape& weights, Shape& output) {
   const size_t axes = dice.one_in(5) ? 1 : 2;
-  const bool plain_three = dice.one_in(3);  // these have a method of their own
+  const bool plain_three = dice.one_in(3);  // these have kernels of their own
+  const int64_t plain_stride = dice.pick({1, 1, 2});
   conv.pads.resize(2 * axes);
   conv.strides.resize(axes);
   conv.dilations.resize(axes);
   conv.output_padding.resize(axes);
   for (size_t axis = 0; axis < axes; ++axis) {
     weights.push_back(plain_three ? 3 : dice.pick({1, 1, 2, 3, 3, 5}));
-    conv.strides[axis] = plain_three ? 1 : dice.pick({1, 1, 1, 2, 2, 3, 5});
+    conv.strides[axis] = plain_three ? plain_stride : dice.pick({1, 1, 1, 2, 2, 3, 5});
     conv.dilations[axis] = plain_three ? 1 : dice.pick({1, 1, 1, 2, 3});
     conv.pads[axis] = dice.pick({0, 0, 1, 2});
     conv.pads[axis + axes] = dice.pick({0, 0, 1, 2});
