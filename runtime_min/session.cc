@@ -6,6 +6,7 @@
 
 #include "graph/validate.h"
 #include "runtime_min/kernels/convert.h"
+#include "runtime_min/kernels/isa.h"
 #include "runtime_min/plan/planner.h"
 
 namespace bitfold {
@@ -141,6 +142,7 @@ struct Session::State {
 };
 
 Session::Session(Graph graph, Forms forms) : state_(std::make_unique<State>()) {
+  current_isa();  // so that a bad BITFOLD_ISA is not blamed on the first layer
   validate(graph);
   state_->graph = std::move(graph);
   state_->forms = forms;

@@ -1,13 +1,10 @@
 #include "runtime_min/conv/epilogue.h"
 
 #include <array>
-#include <limits>
 #include <numeric>
 
 namespace bitfold {
 namespace {
-
-constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 
 constexpr std::array<float, kWidestPanel> kZeros{};
 constexpr std::array<float, kWidestPanel> kOnes = [] {
@@ -45,8 +42,7 @@ Epilogue::Epilogue(const op::ConvT& conv, const Settings& settings)
     : activation_{conv.activation, conv.alpha, conv.beta},
       late_residual_(conv.late_residual && settings.has_residual),
       output_is_codes_(settings.output != nullptr),
-      rescales_(output_is_codes_ || late_residual_ || conv.post_scale != 1 || conv.post_shift != 0),
-      clamp_{-kUnbounded, kUnbounded} {
+      rescales_(output_is_codes_ || late_residual_ || conv.post_scale != 1 || conv.post_shift != 0) {
   using Kind = op::ActivationKind;
   if (conv.activation == Kind::Relu) clamp_.min = 0;
   if (conv.activation == Kind::Clip) clamp_ = {conv.alpha, conv.beta};
@@ -176,8 +172,7 @@ void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms
   job.addend = &terms.addends[panel * panels.width];
   if (!panels.integer() && only_clamps_ && !output_is_codes_) {
     job.results = static_cast<float*>(tensors.output) + panels.first_column(panel);
-    job.low = clamp_.min;
-    job.high = clamp_.max;
+    job.clamp = clamp_;
     return multiply_tiles(job);
   }
 

@@ -66,7 +66,7 @@ class Epilogue {
   bool output_is_codes_ = false;
   bool rescales_ = false;
   bool only_clamps_ = false;
-  Range clamp_;
+  Range clamp_ = kUnbounded;
   // By output channel, with slack for a whole panel.
   std::vector<float> bias_;
   std::vector<float> slopes_;

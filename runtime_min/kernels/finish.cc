@@ -175,14 +175,26 @@ void finish_rows(const FinishJob& shared_job) {
   }
 }
 
+void activate_slowly(const FinishJob& job) {
+  constexpr int64_t kPanel = 2 * kLanes;
+  auto* values = reinterpret_cast<float*>(job.sums);
+  const int64_t rows = job.rows;
+  const int64_t columns = job.columns;
+  if (columns > kPanel / 4) return activate_span(job.activation, nullptr, values, values, rows * kPanel);
+  // The few channels of a mask are drawn together first.
+  constexpr size_t kBytes = kPanel / 4 * sizeof(float);
+  for (int64_t row = 0; row < rows; ++row) std::memmove(values + row * columns, values + row * kPanel, kBytes);
+  activate_span(job.activation, nullptr, values, values, rows * columns);
+  for (int64_t row = rows - 1; row > 0; --row) std::memmove(values + row * kPanel, values + row * columns, kBytes);
+}
+
 }  // namespace
 
 void finish_tiles(const FinishJob& job) {
   if (job.integer_sums && job.codes != nullptr && job.factors == nullptr) return finish_rows<Stages::Direct>(job);
   if (is_quick(job.activation.kind)) return finish_rows<Stages::All>(job);
   finish_rows<Stages::Head>(job);
-  auto* values = reinterpret_cast<float*>(job.sums);
-  activate_span(job.activation, nullptr, values, values, job.rows * 2 * kLanes);
+  activate_slowly(job);
   finish_rows<Stages::Tail>(job);
 }
 

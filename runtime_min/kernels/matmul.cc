@@ -29,6 +29,12 @@ void copy_matrix(const MatrixView& from, float* to, int64_t to_stride) {
   }
 }
 
+void apply_scale(float scale, float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += 8) {
+    for (int64_t lane = 0; lane < 8; ++lane) values[i + lane] *= scale;  // a fixed count is vectorized at -O2
+  }
+}
+
 MatrixView part_of(const MatrixView& whole, int64_t row, int64_t rows, int64_t column, int64_t columns) {
   return {whole.data + row * whole.row_stride + column * whole.column_stride, std::min(rows, whole.rows - row),
           std::min(columns, whole.columns - column), whole.row_stride, whole.column_stride};
@@ -53,8 +59,6 @@ void multiply_block(MatrixView a, const MatrixView& b, float* c, int64_t c_strid
   }
   for (int32_t step = 0; step < a.columns; ++step) steps[step] = static_cast<int32_t>(step * kFloat);
   const auto depth = static_cast<int32_t>(a.columns);
-  std::array<float, kWidestPanel> scales;
-  scales.fill(options.scale);
   static constexpr std::array<float, kWidestPanel> kZeros{};
   auto* panel = reinterpret_cast<float*>(thread_scratch(ScratchUse::Weights, kBlockDepth * width * kFloat));
 
@@ -64,6 +68,7 @@ void multiply_block(MatrixView a, const MatrixView& b, float* c, int64_t c_strid
     const MatrixView weights = part_of(b, 0, b.rows, column, width);
     if (weights.columns < width) std::fill_n(panel, b.rows * width, 0.0F);
     copy_matrix(weights, panel, width);
+    if (options.scale != 1) apply_scale(options.scale, panel, b.rows * width);
     TileJob job{.rows = a.rows - first,
                 .columns = weights.columns,
                 .input = reinterpret_cast<const std::byte*>(a.data),
@@ -71,7 +76,6 @@ void multiply_block(MatrixView a, const MatrixView& b, float* c, int64_t c_strid
                 .step_offsets = steps.data(),
                 .weights = reinterpret_cast<const std::byte*>(panel),
                 .block_steps = &depth,
-                .scales = scales.data(),
                 .addend = options.accumulate ? c + first * c_stride + column : kZeros.data(),
                 .addend_stride = options.accumulate ? c_stride : 0,
                 .results = c + column,

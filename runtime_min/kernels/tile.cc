@@ -43,7 +43,8 @@ class Tile {
     for (; row <= last; row += kRows, to += kRows * kPanel) {
       Cursor cursor(job, row);
       V sums[kRows][kVectors];
-      sum_block(cursor, steps, job.code_sums, sums);
+      start_block(job.code_sums, sums);
+      add_steps(cursor, steps, sums);
       BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) hn::Store(sums[r][v], D(), to + r * kPanel + v * kLanes);
     }
     return row;
@@ -51,11 +52,12 @@ class Tile {
 
   static HWY_NOINLINE int64_t give_results(const TileJob& job, int64_t row) {
     for (const int64_t last = job.rows - kRows; row <= last; row += kRows) {
-      VF results[kRows][2];
-      scale_blocks(job, row, results);
-      const VF low = splat(job.low);
-      const VF high = splat(job.high);
-      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) results[r][v] = clamp(results[r][v], low, high);
+      VF results[kRows][kVectors];
+      if constexpr (std::is_same_v<T, float>) {
+        sum_floats(job, row, results);
+      } else {
+        scale_blocks(job, row, results);
+      }
       float* const output = job.results;
       const int64_t* const offsets = job.output_offsets + row;
       const int64_t columns = job.columns;
@@ -86,7 +88,7 @@ class Tile {
     if constexpr (kSource == Source::Depthwise) {
       input = hn::Load(D(), reinterpret_cast<const T*>(at) + vector * kLanes);
     } else {
-      T word;
+      T word{};
       std::memcpy(&word, at, sizeof(word));
       input = hn::Set(D(), word);
     }
@@ -145,7 +147,7 @@ class Tile {
     }
   }
 
-  static HWY_INLINE void sum_block(Cursor& at, int32_t steps, const int32_t* code_sums, V (&sums)[kRows][kVectors]) {
+  static HWY_INLINE void start_block(const int32_t* code_sums, V (&sums)[kRows][kVectors]) {
     BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) {
       if constexpr (Dot::kSignedInput) {
         sums[r][v] = hn::ShiftLeft<7>(hn::LoadU(D(), code_sums + v * kLanes));
@@ -153,6 +155,9 @@ class Tile {
         sums[r][v] = hn::Zero(D());
       }
     }
+  }
+
+  static HWY_INLINE void add_steps(Cursor& at, int32_t steps, V (&sums)[kRows][kVectors]) {
     const int32_t* const end = at.offsets + steps;
     if constexpr (Dot::kRun > 1) {
       const int32_t* const end_of_runs = end - static_cast<uint32_t>(steps) % Dot::kRun;
@@ -163,22 +168,35 @@ class Tile {
     for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) add_step(at.rows, *at.offsets, at.weights, sums);
   }
 
-  static HWY_INLINE VF scaled(VF sum, VF scale, VF addend) { return hn::MulAdd(sum, scale, addend); }
-  static HWY_INLINE VF scaled(VI sum, VF scale, VF addend) { return fused(hn::ConvertTo(DF(), sum), scale, addend); }
+  static HWY_INLINE void sum_floats(const TileJob& job, int64_t row, VF (&results)[kRows][kVectors]) {
+    Cursor cursor(job, row);
+    const float* addend = job.addend + row * job.addend_stride;
+    BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) results[r][v] = load(addend + r * job.addend_stride + v * kLanes);
+    add_steps(cursor, job.block_steps[0], results);
+    // These compete with the multiplications for a port, so an open end is not clamped.
+    if (job.clamp.min != kUnbounded.min) {
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) results[r][v] = hn::Max(splat(job.clamp.min), results[r][v]);
+    }
+    if (job.clamp.max != kUnbounded.max) {
+      BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) results[r][v] = hn::Min(splat(job.clamp.max), results[r][v]);
+    }
+  }
 
-  static HWY_INLINE void scale_blocks(const TileJob& job, int64_t row, VF (&results)[kRows][2]) {
+  static HWY_INLINE void scale_blocks(const TileJob& job, int64_t row, VF (&results)[kRows][kVectors]) {
     Cursor cursor(job, row);
     const float* addend = job.addend + row * job.addend_stride;
     int64_t addend_stride = job.addend_stride;
     HWY_ALIGN float earlier_blocks[kRows * kPanel];
     for (int64_t block = 0;; ++block) {
       V sums[kRows][kVectors];
-      sum_block(cursor, job.block_steps[block], Dot::kSignedInput ? job.code_sums + block * kPanel : nullptr, sums);
+      start_block(Dot::kSignedInput ? job.code_sums + block * kPanel : nullptr, sums);
+      add_steps(cursor, job.block_steps[block], sums);
       BITFOLD_EACH(v, kVectors) {
         const VF scale = load(job.scales + block * kPanel + v * kLanes);
-        BITFOLD_EACH(r, kRows) results[r][v] = scaled(sums[r][v], scale, load(addend + r * addend_stride + v * kLanes));
+        BITFOLD_EACH(r, kRows)
+        results[r][v] = fused(hn::ConvertTo(DF(), sums[r][v]), scale, load(addend + r * addend_stride + v * kLanes));
       }
-      if (std::is_same_v<T, float> || block + 1 == job.blocks) return;
+      if (block + 1 == job.blocks) return;
       BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], earlier_blocks + r * kPanel + v * kLanes);
       addend = earlier_blocks;
       addend_stride = kPanel;

@@ -7,7 +7,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
+#include "graph/quantization.h"
 #include "runtime_min/kernels/simd.h"
 
 namespace bitfold {
@@ -27,8 +29,11 @@ enum class Multiplier : uint8_t {
 
 inline int64_t depthwise_depth() { return active_isa().byte_dot ? 4 : 2; }
 
-// Either leaves the sums of products as they are, for a job of one block, or gives for each row and column
-//   addend + the sum over blocks of scale * (the block's sum of products), clamped.
+constexpr Range kUnbounded{-std::numeric_limits<float>::infinity(), std::numeric_limits<float>::infinity()};
+
+// Either leaves the sums of products as they are, for a job of one block, or gives results for each row and column:
+//   from floats, which are one block:  addend + the sum of products, clamped
+//   from integers:                     addend + the sum over blocks of scale * (the block's sum of products)
 struct TileJob {
   Multiplier multiplier = Multiplier::Floats;
   int64_t rows = 0;
@@ -53,8 +58,7 @@ struct TileJob {
   int64_t addend_stride = 0;
   float* results = nullptr;
   const int64_t* output_offsets = nullptr;  // in elements
-  float low = -__builtin_inff();
-  float high = __builtin_inff();
+  Range clamp = kUnbounded;                 // floats only
 };
 
 void multiply_tiles(const TileJob& job);
