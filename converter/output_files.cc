@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <random>
 #include <set>
@@ -81,6 +82,11 @@ class DeferredSignals {
   std::lock_guard<std::mutex> lock_{one_at_a_time_};
   std::array<struct sigaction, kSignals.size()> previous_{};
 };
+
+ino_t inode_of(const Path& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? status.st_ino : 0;
+}
 
 }  // namespace
 
@@ -200,7 +206,8 @@ class OutputFiles::File : private std::streambuf {
 };
 
 struct OutputFiles::State {
-  std::vector<Path> inputs;
+  // By inode, so that thousands of outputs are not each compared with thousands of inputs.
+  std::map<ino_t, std::vector<Path>> inputs;
   std::vector<std::unique_ptr<File>> files;
   std::set<Path> destinations;
 };
@@ -230,13 +237,15 @@ void check_destination(const Path& path, std::span<const Path> inputs) {
   close(descriptor);
 }
 
-OutputFiles::OutputFiles(std::vector<Path> inputs) : state_(std::make_unique<State>(State{std::move(inputs)})) {}
+OutputFiles::OutputFiles(std::vector<Path> inputs) : state_(std::make_unique<State>()) {
+  for (Path& input : inputs) state_->inputs[inode_of(input)].push_back(std::move(input));
+}
 OutputFiles::OutputFiles(OutputFiles&&) noexcept = default;
 OutputFiles& OutputFiles::operator=(OutputFiles&&) noexcept = default;
 OutputFiles::~OutputFiles() = default;
 
 OutputFiles::File& OutputFiles::add(const Path& path) {
-  check_destination(path, state_->inputs);
+  check_destination(path, state_->inputs[inode_of(resolved_destination(path))]);
   auto file = std::make_unique<File>(path);
   require(state_->destinations.insert(file->destination()).second, "{}: two outputs have this name", path.string());
   return *state_->files.emplace_back(std::move(file));
