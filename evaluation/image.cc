@@ -133,6 +133,10 @@ Image fit_free_size(const Image& image, int64_t width, int64_t height, const Ima
 
 Image resize_image(const Image& image, int64_t width, int64_t height) {
   if (width == image.width) return height == image.height ? image : resize_height(image, height);
+  // Pillow's choice of which pass goes first, since each one rounds.
+  if (image.height - height > std::max<int64_t>(0, 2 * (image.width - width))) {
+    return resize_image(resize_height(image, height), width, height);
+  }
   Image result = image.channels == 3 ? resize_width<3>(image, width) : resize_width<1>(image, width);
   return height == image.height ? std::move(result) : resize_height(result, height);
 }

@@ -1,8 +1,14 @@
 #include "evaluation/labels.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstdlib>
 #include <map>
+#include <memory>
+#include <set>
 
 #include "converter/json_file.h"
 #include "evaluation/data.h"
@@ -13,6 +19,7 @@ namespace {
 
 constexpr std::string_view kLabelSeparators = " \t,;|";
 constexpr int64_t kAmbiguousLabel = -1;
+constexpr size_t kFileNameKey = 2;
 
 struct LabelLine {
   size_t number = 0;
@@ -33,6 +40,35 @@ std::string_view bare_cell(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kWrapping) + 1);
 }
 
+// One spelling for letter cases, and for accents, which macOS stores apart from their letters.
+std::string folded_name(const std::string& name) {
+  const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> folded(
+      utf8proc_NFKC_Casefold(reinterpret_cast<const utf8proc_uint8_t*>(name.c_str())), std::free);
+  return folded ? reinterpret_cast<const char*>(folded.get()) : name;
+}
+
+// The ways to name a file, the most exact first: its path, then in any case, without folders, without extension.
+std::array<std::string, 4> label_keys(std::string name) {
+  std::ranges::replace(name, '\\', '/');
+  const std::filesystem::path path = std::filesystem::path(name).lexically_normal();
+  const std::string parent = path.parent_path().filename().string();
+  return {path.string(), folded_name(parent + "/" + path.filename().string()), folded_name(path.filename().string()),
+          folded_name(path.stem().string())};
+}
+
+// A spreadsheet's row with more columns: a sample's name, and after it only one cell that can be a class.
+std::optional<LabelLine> parse_wide_row(std::string_view line, const std::set<std::string>& file_names) {
+  const std::vector<std::string> cells = split_text(line, "\t,;|");
+  const auto file = std::ranges::find_if(cells, [&](const std::string& cell) {
+    return cells.size() > 2 && file_names.contains(label_keys(std::string(bare_cell(cell)))[kFileNameKey]);
+  });
+  if (file == cells.end()) return std::nullopt;
+  const auto is_class = [](const std::string& cell) { return parse_class(bare_cell(cell)).has_value(); };
+  if (std::count_if(file + 1, cells.end(), is_class) != 1) return std::nullopt;
+  return LabelLine{.file = std::string(bare_cell(*file)),
+                   .label = *parse_class(bare_cell(*std::find_if(file + 1, cells.end(), is_class)))};
+}
+
 // File names may hold spaces and commas, so the class is split off one end.
 std::optional<LabelLine> parse_label_line(std::string_view line) {
   if (const auto alone = parse_class(line)) return LabelLine{.label = *alone};
@@ -49,26 +85,22 @@ std::optional<LabelLine> parse_label_line(std::string_view line) {
 }
 
 // Titles, headings and comments have no class, so they fall away. A sample whose line does is reported later.
-std::vector<LabelLine> parse_label_lines(std::string_view text) {
+std::vector<LabelLine> parse_label_lines(std::string_view text, const SampleSource& samples) {
+  std::set<std::string> file_names;
+  for (size_t index = 0; index < samples.size(); ++index)
+    file_names.insert(label_keys(samples.name(index))[kFileNameKey]);
   std::vector<LabelLine> lines;
   for (size_t number = 1; !text.empty(); ++number) {
     const size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    if (auto line = parse_label_line(bare_cell(text.substr(0, end)))) {
+    std::optional<LabelLine> line = parse_wide_row(text.substr(0, end), file_names);
+    if (!line) line = parse_label_line(bare_cell(text.substr(0, end)));
+    if (line) {
       line->number = number;
       lines.push_back(std::move(*line));
     }
     text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
   }
   return lines;
-}
-
-// The ways to name a file, the most exact first: its path, then in any case, without folders, without extension.
-std::array<std::string, 4> label_keys(std::string name) {
-  std::ranges::replace(name, '\\', '/');
-  const std::filesystem::path path = std::filesystem::path(name).lexically_normal();
-  const std::string parent = path.parent_path().filename().string();
-  return {path.string(), lower_case(parent + "/" + path.filename().string()), lower_case(path.filename().string()),
-          lower_case(path.stem().string())};
 }
 
 std::vector<int64_t> labels_by_name(const std::vector<LabelLine>& lines, const SampleSource& samples) {
@@ -94,7 +126,7 @@ std::vector<int64_t> labels_by_name(const std::vector<LabelLine>& lines, const S
 }
 
 std::vector<int64_t> labels_from_text(std::string_view text, const SampleSource& samples) {
-  std::vector<LabelLine> lines = parse_label_lines(text);
+  std::vector<LabelLine> lines = parse_label_lines(text, samples);
   require(!lines.empty(), "has no line of the form 'file class', with a whole number from 0 as the class");
   const auto alone = static_cast<size_t>(std::ranges::count(lines, "", &LabelLine::file));
   const bool unnamed = alone * 2 > lines.size();
@@ -105,8 +137,9 @@ std::vector<int64_t> labels_from_text(std::string_view text, const SampleSource&
   // Rows of an array have no file names, so their lines count in order.
   const std::string missing = samples.name(labels.size());
   const bool in_order = unnamed || (labels.empty() && (missing.ends_with(']') || missing.starts_with("sample ")));
-  require(in_order, "has no class for '{}'; its line {} gives class {} to '{}'", missing, lines[0].number,
-          lines[0].label, lines[0].file);
+  require(in_order,
+          "has no class for '{}': no line names it beside one whole number (line {} was read as class {} for '{}')",
+          missing, lines[0].number, lines[0].label, lines[0].file);
   for (const LabelLine& line : lines) labels.push_back(line.label);
   return labels;
 }

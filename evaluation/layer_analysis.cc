@@ -88,9 +88,10 @@ struct AnalyzedModel {
   std::vector<ValueId> in_reference;
 };
 
-// The float model's values on one sample.
+// The float model's values on one sample, and the candidate's.
 struct RecordedSample {
-  std::vector<Tensor> values;  // by the reference's ids, where they are paired
+  std::vector<Tensor> values;            // by the reference's ids, where they are paired
+  std::vector<Tensor> candidate_values;  // by the same ids
   std::vector<Tensor> outputs;
 };
 
@@ -99,9 +100,12 @@ class StretchRunner {
   StretchRunner(Stretch stretch, const RecordedSample& example)
       : sources_(std::move(stretch.sources)), session_(untyped(std::move(stretch.graph), example)) {}
 
-  std::vector<Tensor> run(const RecordedSample& sample) const {
+  std::vector<Tensor> run(const std::vector<Tensor>& values) const {
     std::vector<Tensor> inputs;
-    for (const ValueId id : sources_) inputs.push_back(sample.values[static_cast<size_t>(id)]);
+    for (const ValueId id : sources_) {
+      inputs.push_back(values[static_cast<size_t>(id)]);
+      require(static_cast<bool>(inputs.back()), "a layer's input was not recorded");
+    }
     return session_.run(inputs);
   }
 
@@ -110,7 +114,6 @@ class StretchRunner {
   Graph untyped(Graph graph, const RecordedSample& example) const {
     for (size_t i = 0; i < sources_.size(); ++i) {
       const Tensor& tensor = example.values[static_cast<size_t>(sources_[i])];
-      require(static_cast<bool>(tensor), "a layer's input was not recorded");
       Value& input = graph[graph.inputs[i]];
       input.dtype = tensor.dtype();
       input.shape.reset();
@@ -128,6 +131,7 @@ struct MeasuredLayer {
   ValueId output = kNoValue;  // in the candidate
   LayerReport report;
   ErrorSums accumulated;
+  double harmful_share = 1;        // of its squared error on the float model's input
   bool collapses = false;          // its own output
   bool collapses_outputs = false;  // the model's
 };
@@ -149,6 +153,15 @@ Histogram histogram_of(const std::vector<Tensor>& tensors) {
     }
   }
   return histogram;
+}
+
+Tensor with_share_of_error(const Tensor& expected, const Tensor& actual, double share) {
+  if (share == 1) return actual;
+  const Tensor blend = expected.clone();
+  const auto scale = static_cast<float>(std::sqrt(share));
+  for (int64_t i = 0; i < blend.size(); ++i)
+    blend.data<float>()[i] += scale * (actual.data<float>()[i] - blend.data<float>()[i]);
+  return blend;
 }
 
 std::string suggest_fix(const LayerReport& layer) {
@@ -187,10 +200,12 @@ class LayerAnalysis {
       bytes += tensor.bytes().size();
     };
     for (size_t i = 0; i < inputs.size(); ++i) keep(reference_.graph.inputs[i], inputs[i]);
+    sample.candidate_values = sample.values;
     sample.outputs = reference.run(inputs, keep);
     candidate.run(pairing_.candidate_inputs(inputs), [&](ValueId id, const Tensor& actual) {
       const int producer = candidate_.topology.producer(id);
       if (producer == Topology::kNoNode || candidate_.partner(id) == kNoValue) return;
+      sample.candidate_values[static_cast<size_t>(candidate_.partner(id))] = actual;
       MeasuredLayer& layer = layers_[static_cast<size_t>(producer)];
       const Tensor& expected = sample.values[static_cast<size_t>(candidate_.partner(id))];
       if (layer.output != id || !expected || expected.dtype() != DType::F32 || actual.dtype() != DType::F32 ||
@@ -199,7 +214,7 @@ class LayerAnalysis {
       for (int64_t i = 0; i < actual.size(); ++i)
         layer.accumulated.add(expected.data<float>()[i], actual.data<float>()[i]);
     });
-    return bytes;
+    return 2 * bytes;
   }
 
   void finish(CandidateReport& report) {
@@ -224,7 +239,8 @@ class LayerAnalysis {
 
     report.worst_layers.clear();
     for (MeasuredLayer* layer : suspects) {
-      if (!layer->node->origins.empty()) layer->report.fix = suggest_fix(layer->report);
+      const bool is_quantized = layer->report.bits < 32 || layer->report.range;
+      if (is_quantized && !layer->node->origins.empty()) layer->report.fix = suggest_fix(layer->report);
       report.worst_layers.push_back(static_cast<size_t>(layer - layers_.data()));
     }
     report.layers.clear();
@@ -258,7 +274,7 @@ class LayerAnalysis {
     OutputStatistics own;
     for (const RecordedSample& sample : samples_) {
       expected.push_back(sample.values[static_cast<size_t>(candidate_.partner(layer.output))]);
-      actual.push_back(whole.run(sample)[0]);
+      actual.push_back(whole.run(sample.values)[0]);
       own.add(OutputStatistics(expected.back(), actual.back()));
     }
     layer.report.own_sqnr = own.errors().sqnr();
@@ -272,7 +288,8 @@ class LayerAnalysis {
   }
 
   // The weights' part is what separates the two models' layers when both read the same rounded input and round
-  // nothing else. The activations' part is the rest.
+  // nothing else. The activations' part is the rest. Refitted weights also differ on purpose, to undo earlier layers'
+  // errors: what they do undo in the running candidate is not held against them.
   void split_error(MeasuredLayer& layer, Stretch unrounded, const std::vector<Tensor>& expected,
                    const std::vector<Tensor>& actual) const {
     std::optional<Stretch> exact = reference_.stretch_to(candidate_.partner(layer.output));
@@ -294,20 +311,34 @@ class LayerAnalysis {
     double signal = 0;
     double of_weights = 0;
     double of_activations = 0;
+    double of_both = 0;
+    double undone = 0;
     for (size_t s = 0; s < samples_.size(); ++s) {
-      const Tensor coded = with_codes.run(samples_[s])[0];
-      const Tensor plain = with_floats.run(samples_[s])[0];
+      const Tensor coded = with_codes.run(samples_[s].values)[0];
+      const Tensor plain = with_floats.run(samples_[s].values)[0];
+      const Tensor inherited = with_floats.run(samples_[s].candidate_values)[0];
+      const Tensor& result = samples_[s].candidate_values[static_cast<size_t>(candidate_.partner(layer.output))];
+      require(inherited.size() == expected[s].size() && result.size() == inherited.size(), "the shapes differ");
       for (int64_t i = 0; i < expected[s].size(); ++i) {
         const double value = expected[s].data<float>()[i];
         const double weights = double{coded.data<float>()[i]} - plain.data<float>()[i];
         const double rest = actual[s].data<float>()[i] - value - weights;
-        if (!std::isfinite(rest)) continue;
+        const double earlier = inherited.data<float>()[i] - value;
+        const double change = double{result.data<float>()[i]} - inherited.data<float>()[i];
+        if (!std::isfinite(rest + change)) continue;
+        undone -= change * earlier;
+        of_both += (weights + rest) * (weights + rest);
         signal += value * value;
         of_weights += weights * weights;
         of_activations += rest * rest;
       }
     }
-    layer.report.weight_sqnr = sqnr_of(signal, of_weights);
+    undone = std::clamp(undone, 0.0, 0.99 * std::min(of_weights, of_both));
+    if (undone > 0) {
+      layer.harmful_share = 1 - undone / of_both;
+      layer.report.own_sqnr = sqnr_of(signal, of_both - undone);
+    }
+    layer.report.weight_sqnr = sqnr_of(signal, of_weights - undone);
     layer.report.activation_sqnr = sqnr_of(signal, of_activations);
   }
 
@@ -334,8 +365,9 @@ class LayerAnalysis {
     const std::vector<OutputKind> kinds = output_kinds(reference_.graph);
     std::vector<OutputStatistics> outputs(kinds.size());
     for (RecordedSample sample : samples_) {
-      sample.values[static_cast<size_t>(replaced)] = own.run(sample)[0];
-      const std::vector<Tensor> actual = after.run(sample);
+      Tensor& value = sample.values[static_cast<size_t>(replaced)];
+      value = with_share_of_error(value, own.run(sample.values)[0], layer.harmful_share);
+      const std::vector<Tensor> actual = after.run(sample.values);
       for (size_t i = 0; i < outputs.size(); ++i)
         outputs[i].add(OutputStatistics(sample.outputs[i], actual[i], {.kind = kinds[i]}));
     }

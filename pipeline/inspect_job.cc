@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "converter/converter.h"
 #include "evaluation/layers.h"
 #include "evaluation/report_json.h"
@@ -38,6 +40,10 @@ void inspect_graph(const Job& job, Inspection& inspection) {
   inspection.listing.inputs = list_values(graph, graph.inputs);
   inspection.listing.outputs = list_values(graph, graph.outputs);
   inspection.layers = describe_layers(graph);
+  if (std::ranges::any_of(graph.values,
+                          [](const Value& value) { return value.constant && value.constant->is_missing(); })) {
+    inspection.obstacle = "its weights are missing; supply them with --checkpoint";
+  }
   for (const LayerReport& layer : inspection.layers) {
     inspection.weights += layer.bytes > 0 ? layer.weights : 0;
     inspection.weight_bytes += layer.bytes;
@@ -53,6 +59,9 @@ Inspection inspect_model(const Job& job) {
     if (!job.checkpoint.empty() || !job.input_shapes.empty() || !job.cut_inputs.empty() || !job.cut_outputs.empty())
       throw;
     inspection.obstacle = error.what();
+    // A bare checkpoint, or a model that needs more than we have, is worth listing. A damaged one is an error.
+    const auto says = [&](std::string_view words) { return inspection.obstacle.find(words) != std::string::npos; };
+    if (!inspection.listing.operators.empty() && !says("not supported") && !says("--checkpoint")) throw;
   }
   return inspection;
 }

@@ -8,6 +8,7 @@
 
 #include "converter/converter.h"
 #include "converter/export/export.h"
+#include "converter/export/lowering.h"
 #include "converter/output_files.h"
 #include "encoder/bfm.h"
 #include "evaluation/text.h"
@@ -50,6 +51,12 @@ Graph read_and_cut(const Job& job, const fs::path& path, ReadOptions options) {
   return graph;
 }
 
+// Such as a float .bfm, which has fused more than another runtime can. It would round where the quantizer had not.
+bool is_fused_float_model(const Graph& graph) {
+  return std::ranges::none_of(graph.values, [](const Value& value) { return value.packed || value.quantization; }) &&
+         std::ranges::any_of(graph.nodes, [](const Node& node) { return node.as<op::ConvT>() && !is_bare_conv(node); });
+}
+
 void append_paths(std::vector<fs::path>& paths, const std::vector<fs::path>& more) {
   std::ranges::copy_if(more, std::back_inserter(paths), [](const fs::path& path) { return !path.empty(); });
 }
@@ -86,7 +93,14 @@ Session open_session(const Job& job) {
 }
 
 Graph optimized_for(const Job& job, Graph graph, const Target& target) {
-  in_context(job.model.string(), [&] { optimize(graph, target); });
+  in_context(job.model.string(), [&] {
+    if (target != native_target() && is_fused_float_model(graph)) {
+      annotate_types(graph);
+      graph = lower(std::move(graph),
+                    [](const Graph&, const Node& node) { return !node.as<op::ConvT>() || is_bare_conv(node); });
+    }
+    optimize(graph, target);
+  });
   return graph;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "converter/export/export.h"
+#include "evaluation/layers.h"
 #include "evaluation/text.h"
 #include "pipeline/job_files.h"
 #include "pipeline/judge.h"
@@ -168,6 +169,10 @@ class QuantizeRun {
   // Everything that can be refused is refused here, before the long work.
   void prepare(Fit& fit) const {
     fit.graph = optimized_for(job_, model_, fit.target);
+    const std::vector<LayerReport> layers = describe_layers(fit.graph);
+    require(std::ranges::none_of(layers, [](const LayerReport& layer) { return layer.bits < 32; }),
+            "{}: is quantized already; give the float model, or change its format with `bitfold convert`",
+            job_.model.string());
     const std::filesystem::path& blamed = !job_.recipe.empty()   ? job_.recipe
                                           : !job_.ranges.empty() ? job_.ranges
                                                                  : job_.model;
