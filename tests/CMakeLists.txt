@@ -1,4 +1,4 @@
-find_package(Catch2 2 REQUIRED)
+find_package(Catch2 REQUIRED)
 
 # Tests spend their time in the libraries, so optimizing them would only lengthen the build.
 add_compile_options(-O0)
@@ -8,6 +8,10 @@ set_source_files_properties(support/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSIO
 add_library(bitfold_test_support STATIC ${support_sources})
 target_link_libraries(bitfold_test_support PUBLIC Catch2::Catch2 bitfold::runtime_min)
 target_compile_definitions(bitfold_test_support PUBLIC CATCH_CONFIG_FAST_COMPILE)
+if(Catch2_VERSION VERSION_GREATER_EQUAL 3)
+  target_include_directories(bitfold_test_support BEFORE PUBLIC support/catch3)
+  target_link_libraries(bitfold_test_support PUBLIC Catch2::Catch2WithMain)
+endif()
 
 # One program per folder, each linking only the library that it tests.
 foreach(folder IN LISTS BITFOLD_FOLDERS)
