@@ -199,7 +199,7 @@ bool Rewriter::absorb(Node& earlier, const Node& current) {
   entries_[earlier.outputs[0]].producer = nullptr;
   // It moves to the current node's place, after whatever it now reads.
   absorber_ = &done_.emplace_back(std::move(earlier));
-  earlier.outputs.clear();
+  earlier.outputs.clear();  // NOLINT(bugprone-use-after-move): no outputs marks its old place as empty
   absorber_->outputs = current.outputs;
   entries_[current.outputs[0]].producer = absorber_;
   return true;

@@ -146,7 +146,7 @@ void blend_step(Call& call, const op::ResizeT& attributes, const ResizedAxis& re
 
 // One axis at a time. Those that shrink go first, so that no intermediate is larger than both input and output.
 void resize_by_blending(Call& call, const op::ResizeT& attributes, std::vector<ResizedAxis> axes, const Shape& shape) {
-  std::ranges::stable_partition(axes, [](const ResizedAxis& resized) { return resized.to < resized.from; });
+  std::stable_partition(axes.begin(), axes.end(), [](const ResizedAxis& resized) { return resized.to < resized.from; });
   Operand x = call.input(0, DType::F32, call.layout(0));
   const bool ends_on_rows = x.memory_axis(axes.back().axis) + 1 < x.rank();
   const Operand y = ends_on_rows ? coded_output(call, 0, shape, x.layout) : call.output(0, DType::F32, shape, x.layout);
