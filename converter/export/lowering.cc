@@ -94,7 +94,8 @@ class Lowering {
     Shape input = hinted_shape(x, kernel.size() + 2);
     const bool is_free = !is_fixed(Shape(input.begin() + 2, input.end()));
     std::ranges::replace(input, kFreeDim, kAnySize);
-    const WindowAttributes attributes{kernel, window.strides, window.dilations, window.pad_mode, window.pads};
+    WindowAttributes attributes{kernel, window.strides, window.dilations, window.pad_mode, window.pads};
+    attributes.may_overhang = std::is_same_v<Window, op::PoolT>;
     require(transposed == nullptr || transposed->output_size.empty() || !is_free,
             "its output size is fixed but its input's is not; fix the model's with --input-shape");
     const std::vector<WindowAxis> axes =

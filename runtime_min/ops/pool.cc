@@ -146,9 +146,10 @@ void plan_pool(const op::PoolT& attributes, Call& call) {
     std::fill(shape.begin() + 2, shape.end(), 1);
     return pool_globally(call, attributes.kind, shape);
   }
-  const std::vector<WindowAxis> window = resolve_window({attributes.kernel, attributes.strides, attributes.dilations,
-                                                         attributes.pad_mode, attributes.pads, attributes.ceil_mode},
-                                                        shape);
+  const std::vector<WindowAxis> window =
+      resolve_window({attributes.kernel, attributes.strides, attributes.dilations, attributes.pad_mode, attributes.pads,
+                      attributes.ceil_mode, true},
+                     shape);
   std::ranges::transform(window, shape.begin() + 2, &WindowAxis::output);
   pool_channels_last(call, attributes.kind, shape,
                      [&](size_t axis) { return sliding_axis(window[axis], attributes.count_padding); });

@@ -63,7 +63,8 @@ std::vector<WindowAxis> resolve_window(const WindowAttributes& attributes, const
       share_padding(axis, std::max<int64_t>(reach - axis.input, 0), attributes.pad_mode);
     }
     const int64_t room = axis.pad_before + axis.input + axis.pad_after - axis.extent();
-    const int64_t rounded_room = attributes.ceil_mode ? room + axis.stride - 1 : room;
+    const int64_t rounded_room =
+        attributes.ceil_mode || (attributes.may_overhang && room < 0) ? room + axis.stride - 1 : room;
     if (rounded_room < 0 || axis.input == 0) {
       fail("the input, of shape {}, is smaller than a window of {}", to_string(input), axis.extent());
     }

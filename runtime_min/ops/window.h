@@ -27,6 +27,8 @@ struct WindowAttributes {
   op::PadMode pad_mode = op::PadMode::Explicit;
   std::vector<int64_t> pads;
   bool ceil_mode = false;
+  // Paddle and ONNX Runtime give a pool one window even if that overhangs the input, by less than a stride.
+  bool may_overhang = false;
 };
 
 // One entry per spatial axis of `input`, which is [N, C, spatial...]. Fails on attributes that do not fit it.
