@@ -24,7 +24,7 @@ class HintReader {
       case NonZero:
       case Nms: return DType::I64;
       case TopK: return output == 0 ? input_dtype(0) : DType::I64;
-      case MulticlassNms: return output == 0 ? DType::F32 : output == 1 ? DType::I64 : DType::I32;
+      case MulticlassNms: return output == 0 ? DType::F32 : DType::I32;
       case Unary: return node_.as<op::UnaryT>()->kind == op::UnaryKind::IsNan ? DType::Bool : input_dtype(0);
       case Binary: return node_.as<op::BinaryT>()->kind >= op::BinaryKind::Equal ? DType::Bool : input_dtype(0);
       case If: return graph_[node_.blocks[0].outputs[output]].dtype;
@@ -54,8 +54,8 @@ class HintReader {
       case NonZero:
       case Nms: return 2;
       case Recurrent: return output == 0 ? 3 : 2;
+      case MulticlassNms: return output == 2 ? 1 : 2;
       case GatherNd:
-      case MulticlassNms:
       case If: return kUnknown;
       default: return rank_of(0);
     }

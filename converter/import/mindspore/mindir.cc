@@ -342,8 +342,12 @@ std::vector<std::string> mindir_operators() {
   return types;
 }
 
-// The format's version comes first, as text.
-bool is_mindir(const ModelFile& file) { return file.contents.text().starts_with("\n\0050.1."); }
+// The format's version comes first, as text: "0.1.1" or "1.1".
+bool is_mindir(const ModelFile& file) {
+  const std::string_view text = file.contents.text();
+  return text.size() > 4 && text[0] == '\n' && text[1] >= 3 && text[1] <= 8 && text[2] >= '0' && text[2] <= '9' &&
+         text[3] == '.';
+}
 
 }  // namespace
 }  // namespace mindspore

@@ -254,7 +254,7 @@ Lowered recurrent(const ForeignLayer& l) {
 }
 
 constexpr OperatorRow kLayerRows[] = {
-    {"conv2d depthwise_conv2d conv3d", "conv2d depthwise_conv2d conv3d", "Input Filter", "Output", convolution},
+    {"conv2d depthwise_conv2d", "conv2d depthwise_conv2d", "Input Filter", "Output", convolution},
     {"conv2d_transpose depthwise_conv2d_transpose", "conv2d_transpose depthwise_conv2d_transpose",
      "Input Filter output_size", "Output", transposed_convolution},
     {"pool2d pool3d max_pool2d_with_index", "pool2d pool3d max_pool2d_with_index", "X ksize", "Out", pooling},

@@ -187,7 +187,13 @@ class PirReader {
 
   void read_operation(const JsonValue& source, ProgramBlock& block) {
     const std::string& tag = tag_of(source);
-    if (tag == "p") return read_parameter(source, item_of(source.at("A"), 3).as_string());
+    if (tag == "p") {
+      // One that is not persistent, such as a recurrent layer's dropout state, is in no file and serves only training.
+      if (item_of(source.at("OA"), 0).as_int() != 0)
+        return read_parameter(source, item_of(source.at("A"), 3).as_string());
+      define(only_result(source), {});
+      return;
+    }
     Operation operation{.type = tag.starts_with("1.") ? tag.substr(2) : tag, .settings = pir_settings(source)};
     if (read_plumbing(source, operation.settings, block)) return;
     // A trailing underscore marks the variant that works in place.
