@@ -6,6 +6,7 @@
 
 #include "converter/export/mnn/exporter.h"
 #include "converter/export/onnx/onnx.h"
+#include "converter/export/paddle/exporter.h"
 #include "converter/import/importer.h"
 #include "converter/output_files.h"
 #include "encoder/bfm.h"
@@ -22,6 +23,7 @@ const std::vector<Exporter>& exporters() {
       {.extension = ".bfm", .targets = {&native_target()}, .write = write_bfm_file},
       onnx_exporter(),
       mnn_exporter(),
+      paddle_exporter(),
   };
   return all;
 }

@@ -1,0 +1,133 @@
+#include <catch2/catch.hpp>
+#include <sstream>
+
+#include "converter/converter.h"
+#include "converter/export/export.h"
+#include "converter/export/paddle/program_writer.h"
+#include "converter/output_files.h"
+#include "passes/passes.h"
+#include "runtime_min/session.h"
+#include "tests/support/random_graph.h"
+#include "tests/support/scratch_folder.h"
+#include "tests/support/tensors.h"
+
+namespace bitfold::paddle {
+namespace {
+
+using Catch::Contains;
+
+// A program from x, of shape 1x2x1x2, to y.
+struct ProgramFixture {
+  test::ScratchFolder folder;
+  ProgramWriter program;
+  Var x = program.declare({"x", DType::F32, {1, 2, 1, 2}});
+  Var y = program.declare({"y", DType::F32, {1, 2, 1, 2}});
+
+  ProgramFixture() { program.feed(x); }
+
+  Var stored(Shape shape, const std::vector<float>& values) {
+    return program.parameter(Constant(Tensor::of(std::move(shape), values)));
+  }
+  Var like_x() { return program.temporary(x.dtype, x.shape); }
+
+  std::filesystem::path save() {
+    program.fetch(y);
+    std::ostringstream text, parameters;
+    program.write_program(text);
+    program.write_parameters(parameters);
+    folder.write("model.pdiparams", parameters.str());
+    return folder.write("model.pdmodel", text.str());
+  }
+
+  static std::vector<float> run(const Graph& graph, const std::vector<float>& input) {
+    return Session(graph).run({Tensor::of({1, 2, 1, 2}, input)})[0].to_floats();
+  }
+};
+
+TEST_CASE_METHOD(ProgramFixture, "A Paddle operand lands at its axis, and a name stands for its latest write") {
+  program.add("elementwise_add", {{"X", {x}}, {"Y", {stored({2}, {10, 20})}}}, {{"Out", {y}}}, {{"axis", int64_t{1}}});
+  program.apply("scale", y, y, {{"scale", 2.0F}, {"bias", 1.0F}, {"bias_after_scale", false}});
+  save();
+  CHECK(run(read_model(folder.path()), {1, 2, 3, 4}) == std::vector<float>{24, 26, 48, 50});
+}
+
+TEST_CASE_METHOD(ProgramFixture, "PaddleSlim's simulated rounding keeps its scales") {
+  const Var rounded = like_x();
+  const Var weights = program.temporary(DType::F32, {2, 2, 1, 1});
+  program.add("fake_quantize_dequantize_moving_average_abs_max", {{"X", {x}}, {"InScale", {stored({1}, {127})}}},
+              {{"Out", {rounded}}});
+  program.apply("fake_channel_wise_quantize_dequantize_abs_max", stored({2, 2, 1, 1}, {127, 0.6F, 0, -254}), weights);
+  program.add("conv2d", {{"Input", {rounded}}, {"Filter", {weights}}}, {{"Output", {y}}});
+  const Graph graph = read_model(save());
+  CHECK(run(graph, {1.2F, -300, 2.7F, 0}) == std::vector<float>{130, -127 * 127, -762, 0});
+  CHECK(graph[graph.find(rounded.name)].quantization->scale() == 1);
+  CHECK(graph[graph.find(weights.name)].trained_ranges.at(1).max == 254);
+}
+
+TEST_CASE_METHOD(ProgramFixture, "A frozen PaddleSlim layer computes on codes") {
+  const Var codes = like_x();
+  const Var sums = like_x();
+  const Var scale = stored({1}, {63.5F});
+  program.add("fake_quantize_moving_average_abs_max", {{"X", {x}}, {"InScale", {scale}}},
+              {{"Out", {codes}}, {"OutScale", {scale}}});
+  program.add("conv2d", {{"Input", {codes}}, {"Filter", {stored({2, 2, 1, 1}, {1, 0, 0, 2})}}}, {{"Output", {sums}}});
+  program.add("fake_channel_wise_dequantize_max_abs", {{"X", {sums}}, {"Scales", {stored({2}, {127, 254}), scale}}},
+              {{"Out", {y}}}, {{"quant_bits", std::vector<int64_t>{8, 8}}});
+  CHECK_THAT(run(read_model(save()), {1.1F, 2.4F, 3, -1}), Catch::Approx(std::vector<float>{1, 2.5F, 12, -4}));
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Every unsupported Paddle operator is named at once, and still listed") {
+  program.apply("while", program.apply("deformable_conv", x, like_x()), y);
+  const auto path = save();
+  CHECK_THROWS_WITH(read_model(path), Contains("deformable_conv") && Contains("while"));
+  CHECK(list_model(path).operators.at("while") == 1);
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle parameters come from their own files, a checkpoint or nowhere") {
+  program.stem = GENERATE("scales", "../scales");
+  const Var scales = stored({2}, {2, 3});
+  program.add("elementwise_mul", {{"X", {x}}, {"Y", {scales}}}, {{"Out", {y}}});
+  const auto path = save();
+  std::filesystem::rename(folder / "model.pdiparams", folder / "other.pdiparams");
+  if (program.stem.starts_with("..")) {
+    CHECK_THROWS_WITH(read_model(path), Contains("inside the model's folder"));
+    return;
+  }
+  const Graph bare = read_model(path);
+  CHECK(bare[bare.find(scales.name)].constant->is_missing());
+  CHECK(run(read_model(path, {.checkpoint = folder / "other.pdiparams"}), {1, 1, 1, 1}) ==
+        std::vector<float>{2, 3, 2, 3});
+  std::filesystem::rename(folder / "other.pdiparams", folder / scales.name);
+  CHECK(run(read_model(path), {1, 1, 1, 1}) == std::vector<float>{2, 3, 2, 3});
+  CHECK(model_files(path).size() == 2);
+}
+
+TEST_CASE_METHOD(ProgramFixture, "A Paddle file that is cut off is named") {
+  program.add("elementwise_mul", {{"X", {x}}, {"Y", {stored({2}, {2, 3})}}}, {{"Out", {y}}});
+  const auto path = save();
+  const std::string name = GENERATE("model.pdmodel", "model.pdiparams");
+  const std::string contents = folder.read(name);
+  // The program ends in its release number, which nothing needs.
+  for (size_t size = 0; size + 8 < contents.size(); size += 3) {
+    folder.write(name, contents.substr(0, size));
+    CHECK_THROWS_WITH(read_model(path), Contains(name));
+  }
+}
+
+TEST_CASE("A Paddle export reads back with the same float result") {
+  const test::ScratchFolder folder;
+  const auto path = folder / "model.pdmodel";
+  for (uint32_t seed = 0; seed < 30; ++seed) {
+    CAPTURE(seed);
+    const Graph original = test::random_graph(seed);
+    Graph optimized = original;
+    optimize(optimized, target_for(path));
+    OutputFiles files;
+    write_model(optimized, path, target_for(path), files);
+    files.commit();
+    CHECK(test::worst_sqnr(original, read_model(path)) > 80);
+  }
+}
+
+}  // namespace
+}  // namespace bitfold::paddle

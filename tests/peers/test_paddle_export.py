@@ -1,0 +1,134 @@
+"""Runs bitfold's .pdmodel files on Paddle Inference, and through Paddle-Lite's optimizer."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from onnx_support import HARD_CASES, IMAGENET, SHARED, attempt, bitfold, classifier_images, needs_shared, sqnr
+from paddle.base.proto import framework_pb2
+from paddle_support import MODELS, decibels, normal, predictor, run_paddle, save_program
+from PIL import Image, ImageDraw, ImageFont
+from test_paddle_import import REAL_MODELS, convolutions, failures, normalizations, real_feeds
+
+# The whole evaluation set takes minutes; PADDLE_TEST_IMAGES=1300 asks for it.
+IMAGE_COUNT = int(os.environ.get("PADDLE_TEST_IMAGES", "24"))
+# Paddle-Lite's package ends at Python 3.10, so it lives in an environment of its own.
+LITE_PYTHON = os.environ.get("PADDLE_LITE_PYTHON")
+
+
+def operations(path):
+    program = framework_pb2.ProgramDesc()
+    program.ParseFromString(path.read_bytes())
+    return [operation.type for operation in program.blocks[0].ops]
+
+
+@needs_shared
+@pytest.mark.parametrize("model", [name for name in REAL_MODELS if "crnn" not in name])
+def test_float_export_of_a_real_model(model, tmp_path):
+    # PNet squeezes away a batch of one, so the rank of its outputs is known only for a fixed batch.
+    options = ["--input-shape", "image=1x3x12x12"] if "PNet" in model else []
+    bitfold("convert", MODELS / model, "-o", tmp_path / "out.pdmodel", *options)
+    assert min(decibels(tmp_path / "out.pdmodel", real_feeds(model), tmp_path, MODELS / model)) > 70
+
+
+@pytest.mark.parametrize("family", [convolutions, normalizations])
+def test_float_export_of_layers(family, tmp_path):
+    feeds = {"x": normal(2, 4, 9, 10)}
+    source = save_program(tmp_path, "json", feeds, family)
+    bitfold("convert", source, "-o", tmp_path / "out.pdmodel")
+    assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source)) == {}
+
+
+@pytest.mark.parametrize("case", HARD_CASES, ids=lambda case: case.name)
+def test_float_export_of_a_hard_case(case, tmp_path):
+    bitfold("convert", case / "model.onnx", "-o", tmp_path / "out.pdmodel")
+    ranks = {
+        x["name"]: len(x["shape"]) for x in json.loads(bitfold("inspect", case / "model.onnx", "--json"))["inputs"]
+    }
+    feeds = {name: x[0] if x.ndim > ranks[name] else x[:1] for name, x in np.load(case / "test.npz").items()}
+    assert min(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, case / "model.onnx")) > 70
+
+
+@pytest.mark.parametrize("options", [["--calibration"], ["--mode", "weight-only", "--symmetric", "--calibration"]])
+def test_every_form_of_layer_is_quantized(options, tmp_path):
+    feeds = {"x": normal(1, 4, 9, 10)}
+    source = save_program(tmp_path, "json", feeds, convolutions)
+    np.save(tmp_path / "x.npy", normal(16, 4, 9, 10, seed=1))
+    bitfold("quantize", source, "-o", tmp_path / "out.pdmodel", *options, tmp_path / "x.npy")
+    assert "dequantize_linear" in operations(tmp_path / "out.pdmodel")
+    assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path), 60) == {}
+    assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source), 30) == {}
+
+
+def test_hybrid_is_refused(tmp_path):
+    source = save_program(tmp_path, "json", {"x": normal(1, 4, 9, 10)}, convolutions)
+    result = attempt("quantize", source, "-o", tmp_path / "out.pdmodel", "--mode", "hybrid")
+    assert result.returncode == 2
+    assert "hybrid" in result.stderr
+
+
+def text_lines(count, seed):
+    """Rendered words, every other line upside down."""
+    random = np.random.default_rng(seed)
+    words = [word for word in (SHARED / "data/wikitext-2/valid.txt").read_text()[:20000].split() if word.isalpha()]
+    for index in range(count):
+        image = Image.new("RGB", (192, 48), tuple(random.integers(170, 256, 3)))
+        font = ImageFont.load_default(int(random.integers(24, 40)))
+        ImageDraw.Draw(image).text((3, 2), " ".join(random.choice(words, 4)), tuple(random.integers(0, 90, 3)), font)
+        yield (np.asarray(image.rotate(180 * (index % 2)), np.float32) / 127.5 - 1).transpose(2, 0, 1)[None]
+
+
+@pytest.fixture(scope="module", params=["shufflenet-v2", "ocr-cls-v2"])
+def int8_model(request, tmp_path_factory):
+    """The float model, its int8 export, the input's name and samples."""
+    folder, source = tmp_path_factory.mktemp("int8"), MODELS / request.param
+    if request.param == "ocr-cls-v2":
+        np.save(folder / "lines.npy", np.stack(list(text_lines(64, 0))))
+        name, data, samples = "x", [folder / "lines.npy"], text_lines(IMAGE_COUNT, 1)
+    else:
+        data = [SHARED / "data/imagenet-calibration/images", "--mean", IMAGENET[0], "--std", IMAGENET[1]]
+        name, samples = "image", classifier_images(request.param, IMAGE_COUNT)
+    bitfold("quantize", source, "-o", folder / "int8.pdmodel", "--calibration", *data)
+    return source, folder / "int8.pdmodel", name, np.stack(list(samples))
+
+
+@needs_shared
+def test_int8_agrees_with_our_runtime(int8_model, tmp_path):
+    source, path, name, samples = int8_model
+    np.save(tmp_path / "samples.npy", samples)
+    results = {}
+    for label, model in [("float", source), ("ours", path)]:
+        bitfold("run", model, "--data", tmp_path / "samples.npy", "-o", tmp_path / "out.npz")
+        (results[label],) = np.load(tmp_path / "out.npz").values()
+    for label, engine in [("simulated", predictor(path)), ("oneDNN", predictor(path, int8=True))]:
+        results[label] = np.stack([next(iter(run_paddle(engine, {name: x}).values())) for x in samples])
+    for label in ("float", "simulated", "oneDNN"):
+        agreement = np.mean(results[label].argmax(-1) == results["ours"].argmax(-1))
+        print(source.name, label, f"{sqnr(results['ours'], results[label]):.1f} dB, agreement {agreement:.3f}")
+        assert agreement >= 0.85
+        assert sqnr(results["ours"], results[label]) > 15
+
+
+@needs_shared
+@pytest.mark.skipif(not LITE_PYTHON, reason="PADDLE_LITE_PYTHON names no Python that has paddlelite")
+def test_paddle_lite_picks_int8_kernels(int8_model, tmp_path):
+    _, path, _, _ = int8_model
+    script = f"""
+from paddlelite.lite import Opt
+opt = Opt()
+opt.set_model_file({str(path)!r})
+opt.set_param_file({str(path.with_suffix(".pdiparams"))!r})
+opt.set_valid_places("arm")
+opt.set_model_type("protobuf")
+opt.set_optimize_out({str(tmp_path / "lite")!r})
+opt.run()"""
+    subprocess.run([LITE_PYTHON, "-c", script], check=True, capture_output=True)
+    program = framework_pb2.ProgramDesc()
+    program.MergeFromString((tmp_path / "lite" / "model").read_bytes())
+    layers = [operation for operation in program.blocks[0].ops if "conv2d" in operation.type]
+    kernels = [attribute.s for layer in layers for attribute in layer.attrs if "kernel_type" in attribute.name]
+    integer = [kernel for kernel in kernels if "int8_out" in kernel or "fp32_out" in kernel]
+    print(path, len(integer), "of", len(kernels), "convolutions have int8 kernels")
+    assert len(integer) >= 0.6 * len(kernels) > 0
