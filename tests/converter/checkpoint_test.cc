@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <catch2/catch.hpp>
+#include <sstream>
 
 #include "converter/converter.h"
 #include "converter/numpy.h"
@@ -53,8 +54,9 @@ struct CheckpointFixture {
                        [&](const std::string& line) { log += line + '\n'; }});
   }
   Graph load(const std::vector<NamedTensor>& weights, const std::string& map = {}) {
-    write_npz(folder / "weights.npz", weights);
-    return load(folder / "weights.npz", map);
+    std::ostringstream archive;
+    write_npz(weights, archive);
+    return load(folder.write("weights.npz", archive.str()), map);
   }
   double agreement(const Graph& graph) {
     const std::vector<Tensor> x{test::random_tensor({1, 2, 3, 3}, 9)};
