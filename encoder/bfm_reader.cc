@@ -3,6 +3,7 @@
 #include "encoder/bfm.h"
 #include "encoder/bfm_layout.h"
 #include "encoder/idst.h"
+#include "encoder/mapped_stream.h"
 #include "graph/limits.h"
 #include "graph/validate.h"
 #include "schemas/model_generated.h"
@@ -95,10 +96,11 @@ class BfmReader {
     const Shape blocks{weights.rows(), weights.blocks()};
     weights.scales = take_data(stored_scale_type(weights), blocks).load().to_floats();
     if (stored.asymmetric()) weights.offsets = take_data(stored_scale_type(weights), blocks).load().to_floats();
-    weights.stream = take_data(DType::U8, {static_cast<int64_t>(stored.stream_size())}).load();
     weights.sparse = stored.sparse();
-    validate(weights);
-    return std::make_shared<const PackedWeights>(std::move(weights));
+    auto packed =
+        with_mapped_stream(std::move(weights), take_data(DType::U8, {static_cast<int64_t>(stored.stream_size())}));
+    validate(*packed);
+    return packed;
   }
 
   void read_value(const bfm::Value& stored, Graph& graph, ValueId id) {

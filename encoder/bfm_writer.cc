@@ -5,6 +5,7 @@
 
 #include "encoder/bfm.h"
 #include "encoder/bfm_layout.h"
+#include "encoder/mapped_stream.h"
 #include "schemas/model_generated.h"
 
 namespace bitfold {
@@ -202,6 +203,7 @@ void write_constant(const Value& value, PositionedStream& out) {
     out.write(Tensor::of(packed->scales).cast(stored_scale_type(*packed)).bytes());
     out.write(Tensor::of(packed->offsets).cast(stored_scale_type(*packed)).bytes());
     out.write(packed->stream.bytes());
+    release_mapped_stream(packed);
   } else {
     out.write(value.constant->load().bytes());
   }

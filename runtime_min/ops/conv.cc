@@ -1,6 +1,7 @@
 // Convolutions and Dense layers: checks a node, and hands it to runtime_min/conv.
 #include <algorithm>
 
+#include "encoder/mapped_stream.h"
 #include "runtime_min/conv/layer.h"
 #include "runtime_min/ops/registry.h"
 #include "runtime_min/ops/walk.h"
@@ -102,7 +103,9 @@ Layer make_layer(const op::ConvT& conv, Call& call, const LayerShapes& shapes, c
   const Quantization* input = conv.arithmetic == op::Arithmetic::Static ? quantization_of(call, kConvData) : nullptr;
   require(shapes.follows_channels(input), "the input's scales must run along its channels, which are axis {}",
           shapes.channel_axis);
-  return {conv, shapes.geometry, std::move(weights), input, epilogue};
+  Layer layer(conv, shapes.geometry, std::move(weights), input, epilogue);
+  release_mapped_stream(call.declared(kConvWeights).packed);
+  return layer;
 }
 
 void plan_conv(const op::ConvT& conv, Call& call) {
