@@ -199,6 +199,34 @@ std::optional<Shape> zero_padding_of(const Rewriter& rewriter, const Node& node,
   return all;
 }
 
+// Makes a Conv or Pool do the work of the Pad before it.
+template <class Window>
+bool take_padding(Rewriter& rewriter, Node& node, Window& window, const Shape& kernel) {
+  const Node* pad = rewriter.producer(node.inputs[0]);
+  if (pad == nullptr || window.pad_mode > op::PadMode::Valid) return false;
+  const size_t spatial = kernel.size();
+  const size_t rank = spatial + 2;
+  const auto added = zero_padding_of(rewriter, *pad, rank);
+  if (!added || (*added)[0] + (*added)[1] + (*added)[rank] + (*added)[rank + 1] != 0) return false;
+
+  const Shape own = window.pad_mode == op::PadMode::Explicit ? window.pads : Shape{};
+  if (!own.empty() && own.size() != spatial && own.size() != 2 * spatial) return false;
+  Shape pads;
+  for (size_t i = 0; i < 2 * spatial; ++i) {
+    const int64_t before = own.empty() ? 0 : own[i % own.size()];
+    if (before < 0 || before > INT32_MAX) return false;
+    pads.push_back(before + (*added)[i / spatial * rank + 2 + i % spatial]);
+    // Runtimes refuse a pooling window that lies wholly in the padding.
+    if (std::is_same_v<Window, op::PoolT> && pads.back() >= kernel[i % spatial]) return false;
+  }
+  window.pad_mode = op::PadMode::Explicit;
+  window.pads = pads;
+  auto& ranges = rewriter.graph[pad->inputs[0]].trained_ranges;
+  if (ranges.empty()) ranges = rewriter.graph[pad->outputs[0]].trained_ranges;
+  rewriter.set_input(node, 0, pad->inputs[0]);
+  return true;
+}
+
 }  // namespace
 
 bool fold_affine_into_producer(Rewriter& rewriter, Node& node) {
@@ -225,29 +253,20 @@ bool fold_affine_into_reader(Rewriter& rewriter, Node& node) {
   return false;
 }
 
-bool fold_pad_into_conv(Rewriter& rewriter, Node& node) {
-  auto* conv = node.as<op::ConvT>();
-  const Node* pad = rewriter.producer(node.input(kConvData));
-  if (conv == nullptr || pad == nullptr || pad->as<op::PadT>() == nullptr || conv->form != op::ConvForm::Forward)
-    return false;
-  const auto layer = linear_layer_of(rewriter, node);
-  if (!layer || (conv->pad_mode != op::PadMode::Explicit && conv->pad_mode != op::PadMode::Valid)) return false;
-  const size_t rank = layer->rank;
-  const auto added = zero_padding_of(rewriter, *pad, rank);
-  if (!added || (*added)[0] + (*added)[1] + (*added)[rank] + (*added)[rank + 1] != 0) return false;
-
-  const Shape own = conv->pad_mode == op::PadMode::Explicit ? conv->pads : Shape{};
-  const size_t spatial = rank - 2;
-  if (!own.empty() && own.size() != spatial && own.size() != 2 * spatial) return false;
-  if (std::ranges::any_of(own, [](int64_t size) { return size < 0 || size > INT32_MAX; })) return false;
-  conv->pad_mode = op::PadMode::Explicit;
-  conv->pads.resize(2 * spatial);
-  for (size_t i = 0; i < 2 * spatial; ++i) {
-    conv->pads[i] = (own.empty() ? 0 : own[i % own.size()]) + (*added)[i / spatial * rank + 2 + i % spatial];
+bool fold_pad_into_window(Rewriter& rewriter, Node& node) {
+  if (auto* pool = node.as<op::PoolT>()) {
+    const bool counts_all = pool->count_padding || std::ranges::count(pool->pads, 0) == std::ssize(pool->pads);
+    const bool is_mean = pool->kind == op::PoolKind::Average && pool->extent == op::PoolExtent::Window;
+    if (is_mean && counts_all && !pool->ceil_mode && take_padding(rewriter, node, *pool, pool->kernel)) {
+      pool->count_padding = true;
+    }
   }
-  auto& ranges = rewriter.graph[pad->inputs[0]].trained_ranges;
-  if (ranges.empty()) ranges = rewriter.graph[pad->outputs[0]].trained_ranges;
-  rewriter.set_input(node, kConvData, pad->inputs[0]);
+  auto* conv = node.as<op::ConvT>();
+  if (conv == nullptr || conv->form != op::ConvForm::Forward || node.input(kConvWeights) == kNoValue) return false;
+  const Value& weights = rewriter.graph[node.inputs[kConvWeights]];
+  if (weights.is_constant() && weights.shape->size() > 2) {
+    take_padding(rewriter, node, *conv, {weights.shape->begin() + 2, weights.shape->end()});
+  }
   return false;
 }
 

@@ -1,6 +1,7 @@
 #include "passes/rewriter.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace bitfold {
@@ -21,6 +22,18 @@ void append_origins(std::vector<Origin>& origins, std::vector<Origin> more) {
     if (std::none_of(origins.end() - std::min(kNearby, std::ssize(origins)), origins.end(), same)) {
       origins.push_back(std::move(origin));
     }
+  }
+}
+
+// What rules take for granted. The runtime checks the rest.
+void check_ends(const Node& node) {
+  constexpr std::array kSeveralOutputs{op::Op::Split, op::Op::TopK, op::Op::Recurrent, op::Op::MulticlassNms,
+                                       op::Op::If};
+  if (node.input(0) == kNoValue) fail("{} lacks its first input", node.describe());
+  const auto is_present = [](ValueId id) { return id != kNoValue; };
+  if (std::ranges::count(kSeveralOutputs, node.op.type) == 0 &&
+      std::any_of(node.outputs.begin() + 1, node.outputs.end(), is_present)) {
+    fail("{} has {} outputs; it gives one", node.describe(), node.outputs.size());
   }
 }
 
@@ -52,6 +65,7 @@ void Rewriter::count_readers() {
 
 void Rewriter::visit(Node node, const std::vector<Rule>& rules) {
   follow_merges(node);
+  if (is_read(node)) check_ends(node);
   const bool dealt_with =
       !is_read(node) || std::ranges::any_of(rules, [&](const Rule& rule) { return rule(*this, node); });
   if (!dealt_with) {

@@ -42,7 +42,7 @@ void recognize_transformer_layers(Rewriter& rewriter, const Target& target);
 
 // fold_linear.cc
 bool fold_affine_into_producer(Rewriter& rewriter, Node& node);
-bool fold_pad_into_conv(Rewriter& rewriter, Node& node);
+bool fold_pad_into_window(Rewriter& rewriter, Node& node);
 bool fold_affine_into_reader(Rewriter& rewriter, Node& node);
 
 // fuse.cc

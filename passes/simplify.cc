@@ -54,10 +54,24 @@ Constant lazy_result(const Graph& graph, const Node& node, size_t output, const 
   return {type.dtype, type.shape, [part, output] { return Session(*part).run({})[output]; }};
 }
 
+// The runtime computes whatever depends on constants alone, so the data is hidden from it where its type is enough.
+std::vector<std::optional<TensorType>> result_types(Graph part) {
+  std::vector<Shape> shapes;
+  for (const ValueId id : part.nodes[0].inputs) {
+    if (id == kNoValue || !part[id].constant) continue;
+    if (id != part.nodes[0].inputs[0] && part[id].constant->size() < kLazyFromElements) continue;
+    shapes.push_back(part[id].constant->shape());
+    part[id].constant.reset();
+    part.inputs.push_back(id);
+  }
+  return infer_types(part, shapes);
+}
+
 // Empty if the results would be much larger than the inputs.
 std::vector<Constant> evaluate(const Graph& graph, const Node& node, int64_t input_size) {
   Graph part = isolate(graph, node);
-  const auto types = infer_types(part, {});
+  auto types = result_types(part);
+  if (!types[part.outputs[0]]) types = infer_types(part, {});
   int64_t output_size = 0;
   for (const ValueId id : part.outputs) {
     if (!types[id]) return {};
@@ -103,14 +117,12 @@ bool only_reshapes(const Node& node) {
 }
 
 bool remove_no_op(Rewriter& rewriter, Node& node) {
-  if (node.input(0) == kNoValue || node.outputs.size() != 1) return false;
   if (changes_nothing(rewriter, node)) return rewriter.bypass(node.outputs[0], node.inputs[0]);
   const auto step = scalar_affine_of(rewriter, node);
   return step && step->scale == 1 && step->shift == 0 && rewriter.bypass(node.outputs[0], step->input);
 }
 
 bool fold_constants(Rewriter& rewriter, Node& node) {
-  if (node.input(0) == kNoValue) return false;
   if (node.as<op::ShapeOfT>() != nullptr) return fold_shape(rewriter, node);
   if (node.as<op::IdentityT>() != nullptr || !node.blocks.empty()) return false;
   int64_t input_size = 0;

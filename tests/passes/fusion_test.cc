@@ -82,6 +82,16 @@ TEST_CASE("zero padding moves into the Conv") {
   CHECK(conv_at(optimized(m.finish({m.conv(padded, {3, 2, 3, 3}, {.pads = {1, 1}})})), 0).pads == Shape{1, 2, 1, 3});
 }
 
+TEST_CASE("zero padding moves into average pooling, but not into max pooling") {
+  GraphMaker m;
+  const ValueId padded = m.add(op::PadT{}, {m.input({1, 2, 5, 5}), m.ints({0, 0, 1, 1, 0, 0, 1, 0})});
+  const auto pool = [&](op::PoolKind kind) {
+    return m.finish({m.add(op::PoolT{.kind = kind, .kernel = {3, 3}}, {padded})});
+  };
+  CHECK(operators_of(optimized(pool(op::PoolKind::Average))) == "Pool");
+  CHECK(operators_of(optimized(pool(op::PoolKind::Max))) == "Pad Pool");
+}
+
 TEST_CASE("spelled-out activations are recognized") {
   GraphMaker m;
   const ValueId x = m.conv(m.input({1, 3, 6, 6}), {8, 3, 3, 3});

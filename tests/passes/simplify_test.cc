@@ -48,10 +48,9 @@ TEST_CASE("large folded constants stay lazy, and Expand is not stored") {
   Graph graph = original;
   optimize(graph, Target{});
   CHECK(operators_of(graph) == "Expand Conv Binary");
-  CHECK(*loads <= 1);
-  const int before = *loads;
+  CHECK(*loads == 0);
   graph[graph.nodes[1].inputs[kConvWeights]].constant->load();
-  CHECK(*loads == before + 1);
+  CHECK(*loads == 1);
   CHECK(worst_sqnr(original, graph) > 100);
 }
 
