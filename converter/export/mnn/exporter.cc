@@ -6,6 +6,7 @@
 #include "converter/export/mnn/layers.h"
 #include "converter/export/mnn/operators.h"
 #include "converter/import/builder.h"
+#include "encoder/bfm.h"
 #include "graph/topology.h"
 #include "passes/passes.h"
 
@@ -60,12 +61,12 @@ void check_model(const Graph& graph, const Target& /*target*/, const ExportPlan&
           "or use --mode hybrid");
   require(!plan.quantized || plan.block % kBlockMultiple == 0, "MNN needs blocks that are a multiple of {}, not {}",
           kBlockMultiple, plan.block);
-  NetWriter net({}, nullptr);
+  NetWriter net({}, nullptr, 0);
   write_net(graph, net);
 }
 
 void write_file(const Graph& graph, const std::filesystem::path& out, const Target& /*target*/, OutputFiles& files) {
-  NetWriter net(out, &files);
+  NetWriter net(out, &files, bfm_size(graph));
   write_net(graph, net);
 }
 

@@ -8,7 +8,7 @@
 namespace bitfold::mnn {
 namespace {
 
-// A FlatBuffer ends at 2 GiB. Weights that would take it past this go to MODEL.mnn.weight, where MNN looks for them.
+// A FlatBuffer ends at 2 GiB. The weights of a model larger than this go to MODEL.mnn.weight, where MNN looks.
 constexpr size_t kMostInlineBytes = size_t{3} << 29;
 constexpr size_t kLeastExternalBytes = 4096;
 
@@ -81,7 +81,8 @@ void NetWriter::move_out(std::vector<T>& data, std::vector<int64_t>& external) {
 
 void NetWriter::move_weights_out(ParametersUnion& parameters) {
   const auto overflows = [&](size_t bytes) {
-    return bytes >= kLeastExternalBytes && builder_.GetSize() + bytes > kMostInlineBytes;
+    return bytes >= kLeastExternalBytes &&
+           std::max<uint64_t>(expected_size_, builder_.GetSize() + bytes) > kMostInlineBytes;
   };
   if (BlobT* blob = parameters.AsBlob(); blob != nullptr && overflows(blob->floats.size() * sizeof(float))) {
     move_out(blob->floats, blob->external);

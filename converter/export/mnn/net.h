@@ -27,7 +27,8 @@ Rounding rounding_of(const Value& value);
 class NetWriter {
  public:
   // With no `files`, nothing is written and no weights should be loaded: that is how a graph is checked.
-  NetWriter(std::filesystem::path path, OutputFiles* files) : path_(std::move(path)), files_(files) {}
+  NetWriter(std::filesystem::path path, OutputFiles* files, uint64_t expected_size)
+      : path_(std::move(path)), files_(files), expected_size_(expected_size) {}
 
   bool is_dry_run() const { return files_ == nullptr; }
   UniqueNames names;
@@ -96,6 +97,7 @@ class NetWriter {
 
   std::filesystem::path path_;
   OutputFiles* files_;
+  uint64_t expected_size_;
   std::ostream* weights_file_ = nullptr;
   flatbuffers::FlatBufferBuilder builder_;
   std::vector<flatbuffers::Offset<Op>> ops_;

@@ -47,24 +47,17 @@ UnaryKind unary_kind(op::UnaryKind kind) {
   return translated(kind, kinds, op::EnumNameUnaryKind(kind));
 }
 
-// Booleans are integers 0 and 1.
+// Booleans are integers 0 and 1. MNN's Less is wrong on floats with AVX2, so that is Greater with the sides swapped.
 BinaryKind binary_kind(op::BinaryKind kind) {
   using From = op::BinaryKind;
   using To = BinaryKind;
-  static const std::map<From, To> kinds = {{From::Add, To::Add},
-                                           {From::Sub, To::Sub},
-                                           {From::Mul, To::Mul},
-                                           {From::Div, To::Div},
-                                           {From::Min, To::Min},
-                                           {From::Max, To::Max},
-                                           {From::Pow, To::Pow},
-                                           {From::Mod, To::FloorMod},
-                                           {From::Equal, To::Equal},
-                                           {From::Less, To::Less},
-                                           {From::LessOrEqual, To::LessOrEqual},
-                                           {From::And, To::Mul},
-                                           {From::Or, To::Max},
-                                           {From::Xor, To::NotEqual}};
+  static const std::map<From, To> kinds = {
+      {From::Add, To::Add},     {From::Sub, To::Sub},      {From::Mul, To::Mul},
+      {From::Div, To::Div},     {From::Min, To::Min},      {From::Max, To::Max},
+      {From::Pow, To::Pow},
+
+      {From::Equal, To::Equal}, {From::Less, To::Greater}, {From::LessOrEqual, To::LessOrEqual},
+      {From::And, To::Mul},     {From::Or, To::Max},       {From::Xor, To::NotEqual}};
   return translated(kind, kinds, op::EnumNameBinaryKind(kind));
 }
 
@@ -158,7 +151,7 @@ class NodeWriter {
       case op::Op::Activate: return write_activation(*node_.as<op::ActivateT>());
       case op::Op::Unary: return write_unary(node_.as<op::UnaryT>()->kind);
       case op::Op::Binary: return write_binary(node_.as<op::BinaryT>()->kind);
-      case op::Op::Where: return net_.add(Operator::Where, {plain(0), plain(1), plain(2)});
+      case op::Op::Where: return write_where();
       case op::Op::Cast: return write_cast(node_.as<op::CastT>()->to);
       case op::Op::MatMul: return write_product(*node_.as<op::MatMulT>());
       case op::Op::BatchNorm: return write_batch_norm(node_.as<op::BatchNormT>()->epsilon);
@@ -226,8 +219,25 @@ class NodeWriter {
     Ints operands{input(0), input(1)};
     const bool packed = net_.format(operands[0]) == Format::Packed &&
                         (net_.format(operands[1]) == Format::Packed || (value(1).constant && shape(1).size() <= 4));
-    if (!packed) operands = {plain(0), plain(1)};
+    if (!packed || graph_[node_.outputs[0]].dtype != DType::F32) operands = {plain(0), plain(1)};
+    if (kind == op::BinaryKind::Less) std::swap(operands[0], operands[1]);
     return net_.add(Operator::Binary, BinaryT{.kind = binary_kind(kind)}, operands, rounding());
+  }
+
+  // MNN's Where does not broadcast, except from one element.
+  TensorId write_where() {
+    const auto is_scalar = [&](size_t index) { return value(index).shape == Shape{}; };
+    Ints operands{plain(0), plain(1), plain(2)};
+    const auto expand = [&](size_t index, size_t like) {
+      operands[index] = net_.add(Operator::Expand, {operands[index], net_.shape_of(operands[like])});
+    };
+    for (const size_t index : {1, 2}) {
+      if (!is_scalar(index)) expand(0, index);
+    }
+    for (const size_t index : {1, 2}) {
+      if (!is_scalar(index)) expand(index, 0);
+    }
+    return net_.add(Operator::Where, operands);
   }
 
   TensorId write_cast(DType to) {
@@ -383,10 +393,21 @@ class NodeWriter {
     TensorId indices = plain(1);
     if (!value(1).constant || std::ranges::any_of(known_ints(1, "indices"), [](int32_t index) { return index < 0; })) {
       const TensorId length = net_.squeeze(net_.slice(net_.shape_of(input(0)), 0, axis, axis + 1), {0});
-      const TensorId is_negative = net_.binary(BinaryKind::Less, indices, net_.constant(Tensor::scalar(0)));
+      const TensorId is_negative = net_.binary(BinaryKind::Greater, net_.constant(Tensor::scalar(0)), indices);
       indices = net_.binary(BinaryKind::Add, indices, net_.binary(BinaryKind::Mul, is_negative, length));
     }
     return net_.add(Operator::Gather, {plain(0), indices, net_.constant(Tensor::scalar(axis))});
+  }
+
+  bool resizes_channels(bool by_scales) const {
+    if (by_scales) {
+      const std::vector<float> scales = known(1, "scales").to_floats();
+      return scales.size() != 4 || scales[0] != 1 || scales[1] != 1;
+    }
+    const std::optional<Shape>& result = graph_[node_.outputs[0]].shape;
+    const auto may_agree = [](int64_t a, int64_t b) { return a < 0 || b < 0 || a == b; };
+    return !result || result->size() != 4 ||
+           !std::equal(result->begin(), result->begin() + 2, shape(0).begin(), may_agree);
   }
 
   TensorId write_resize(const op::ResizeT& resize) {
@@ -398,12 +419,8 @@ class NodeWriter {
     static const std::map<op::NearestRounding, Sampling> nearest = {{op::NearestRounding::Floor, Sampling::Floor},
                                                                     {op::NearestRounding::HalfDown, Sampling::Nearest}};
     if (resize.interpolation == op::Interpolation::Cubic) unsupported("cubic interpolation");
-    const std::optional<Shape>& result = graph_[node_.outputs[0]].shape;
-    if (shape(0).size() != 4 || !result || result->size() != 4 ||
-        !std::equal(result->begin(), result->begin() + 2, shape(0).begin())) {
-      unsupported("axes other than height and width, or sizes that depend on data");
-    }
     const bool by_scales = !has(2) || (value(2).constant && value(2).constant->size() == 0);
+    if (shape(0).size() != 4 || resizes_channels(by_scales)) unsupported("axes other than height and width");
     const auto is_fraction = [](float scale) { return scale != std::floor(scale); };
     if (by_scales && resize.coordinates == From::AlignCorners &&
         std::ranges::any_of(known(1, "scales").to_floats(), is_fraction)) {
