@@ -12,6 +12,34 @@
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
 
+// Consecutive vectors of a row.
+template <int64_t kCount>
+struct Vectors {
+  VF each[kCount];
+
+  // Sets each vector to make(its number).
+  template <class Make>
+  HWY_INLINE void fill(const Make& make) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kCount; ++v) each[v] = make(v);
+  }
+};
+
+// Rounds and saturates like store_codes, which it outruns where four vectors pack into one.
+template <int64_t kCount>
+HWY_INLINE void store_code_vectors(const Vectors<kCount>& values, uint8_t* to, int64_t count) {
+#if HWY_TARGET == HWY_AVX2
+  if constexpr (kCount == 4) {
+    const auto integers = [&](int v) HWY_ATTR { return round_to_integers(hn::Min(splat(255), values.each[v])).raw; };
+    const __m256i bytes =
+        _mm256_packus_epi16(_mm256_packs_epi32(integers(0), integers(1)), _mm256_packs_epi32(integers(2), integers(3)));
+    return hn::StoreU(VU8{_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))}, DU8(), to);
+  }
+#endif
+#pragma GCC unroll 4
+  for (int64_t v = 0; v < kCount; ++v) store_codes(values.each[v], to + v * kLanes, count);
+}
+
 // One row. The tests of its form go the same way for a whole kernel, so they cost little, and spare a copy of every
 // kernel for each combination of forms.
 class ElementRow {
@@ -23,19 +51,38 @@ class ElementRow {
         mask_(elements.table_mask),
         repeats_(elements.repeats) {}
 
-  HWY_INLINE VF read(int64_t column) const {
-    if (scales_ != nullptr) return (load_codes(data_ + column) - zero_points(column)) * scales(column);
-    return repeats_ ? splat(*floats()) : load(floats() + column);
+  template <int64_t kCount>
+  HWY_INLINE Vectors<kCount> read(int64_t column) const {
+    Vectors<kCount> values;
+    if (scales_ != nullptr) {
+      values.fill([&](int64_t v) HWY_ATTR {
+        return (load_codes(data_ + column + v * kLanes) - zero_points(column, v)) * scales(column, v);
+      });
+    } else if (repeats_) {
+      values.fill([&](int64_t) HWY_ATTR { return splat(*floats()); });
+    } else {
+      values.fill([&](int64_t v) HWY_ATTR { return load(floats() + column + v * kLanes); });
+    }
+    return values;
   }
 
-  // Writes min(count, kLanes) elements.
-  HWY_INLINE void write(VF value, int64_t column, int64_t count) const {
-    if (scales_ == nullptr) return store(value, floats() + column, count);
-    store_codes(fused(value, scales(column), zero_points(column)), data_ + column, count);
+  // Of a single vector, writes min(count, kLanes) elements. Several are written whole.
+  template <int64_t kCount>
+  HWY_INLINE void write(Vectors<kCount> values, int64_t column, int64_t count) const {
+    if (kCount > 1) count = kLanes;
+    if (scales_ != nullptr) {
+      values.fill([&](int64_t v) HWY_ATTR { return fused(values.each[v], scales(column, v), zero_points(column, v)); });
+      return store_code_vectors(values, data_ + column, count);
+    }
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kCount; ++v) store(values.each[v], floats() + column + v * kLanes, count);
   }
+  HWY_INLINE void write(VF value, int64_t column, int64_t count) const { write(Vectors<1>{{value}}, column, count); }
 
-  HWY_INLINE VF scales(int64_t column) const { return load(scales_ + (column & mask_)); }
-  HWY_INLINE VF zero_points(int64_t column) const { return load(zero_points_ + (column & mask_)); }
+  HWY_INLINE VF scales(int64_t column, int64_t v = 0) const { return load(scales_ + (column & mask_) + v * kLanes); }
+  HWY_INLINE VF zero_points(int64_t column, int64_t v = 0) const {
+    return load(zero_points_ + (column & mask_) + v * kLanes);
+  }
 
  private:
   HWY_INLINE float* floats() const { return reinterpret_cast<float*>(data_); }

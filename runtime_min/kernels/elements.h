@@ -12,7 +12,7 @@ struct Elements {
   int64_t row_stride = 0;
   bool repeats = false;  // one float stands for the whole row
 
-  // For codes only. Column i uses entry `i & table_mask`, so that one vector of equal entries can serve a whole row.
+  // For codes only. Column i uses entry `i & table_mask`, so that a few vectors of equal entries can serve a whole row.
   // A kernel's output has reciprocal scales.
   const float* scales = nullptr;
   const float* zero_points = nullptr;

@@ -13,33 +13,56 @@ namespace bitfold::HWY_NAMESPACE {
 namespace {
 
 template <Formula::Kind kKind, op::ActivationKind kActivation>
-HWY_INLINE VF evaluate_formula(const ElementRow& a, const ElementRow& b, const ElementRow& c, int64_t i, VF alpha,
-                               VF beta) {
-  const VF x = a.read(i);
-  if constexpr (kKind == Formula::kAdd) return x + b.read(i);
-  if constexpr (kKind == Formula::kSubtract) return x - b.read(i);
-  if constexpr (kKind == Formula::kMultiply) return x * b.read(i);
-  if constexpr (kKind == Formula::kDivide) return x / b.read(i);
-  if constexpr (kKind == Formula::kMin) return hn::Min(b.read(i), x);
-  if constexpr (kKind == Formula::kMax) return hn::Max(b.read(i), x);
-  if constexpr (kKind == Formula::kMultiplyAdd) return fused(x, b.read(i), c.read(i));
-  if constexpr (kKind == Formula::kSqrt) return hn::Sqrt(x);
-  return activate<kActivation>(x, kActivation == op::ActivationKind::PRelu ? b.read(i) : alpha, beta);
+HWY_INLINE VF evaluate_formula(VF a, VF b, VF c) {
+  if constexpr (kKind == Formula::kAdd) return a + b;
+  if constexpr (kKind == Formula::kSubtract) return a - b;
+  if constexpr (kKind == Formula::kMultiply) return a * b;
+  if constexpr (kKind == Formula::kDivide) return a / b;
+  if constexpr (kKind == Formula::kMin) return hn::Min(b, a);
+  if constexpr (kKind == Formula::kMax) return hn::Max(b, a);
+  if constexpr (kKind == Formula::kMultiplyAdd) return fused(a, b, c);
+  if constexpr (kKind == Formula::kSqrt) return hn::Sqrt(a);
+  return activate<kActivation>(a, b, c);
 }
 
+// One row of a formula. An activation's parameters stand in for the arguments that it lacks.
+template <Formula::Kind kKind, op::ActivationKind kActivation>
+struct FormulaRow {
+  ElementRow a, b, c, y;
+  VF alpha, beta;
+
+  template <int64_t kCount>
+  HWY_INLINE void compute(int64_t column, int64_t count) const {
+    constexpr bool kReadsB = kKind < Formula::kSqrt || kActivation == op::ActivationKind::PRelu;
+    constexpr bool kReadsC = kKind == Formula::kMultiplyAdd;
+    Vectors<kCount> values = a.read<kCount>(column);
+    const Vectors<kCount> second = kReadsB ? b.read<kCount>(column) : values;
+    const Vectors<kCount> third = kReadsC ? c.read<kCount>(column) : values;
+    values.fill([&](int64_t v) HWY_ATTR {
+      return evaluate_formula<kKind, kActivation>(values.each[v], kReadsB ? second.each[v] : alpha,
+                                                  kReadsC ? third.each[v] : beta);
+    });
+    y.write(values, column, count);
+  }
+};
+
 template <Formula::Kind kKind, op::ActivationKind kActivation = op::ActivationKind::None>
-void formula_loop(const Formula& formula, const std::array<Elements, 3>& arguments, const Elements& y, int64_t rows,
-                  int64_t columns) {
+HWY_FLATTEN void formula_loop(const Formula& formula, const std::array<Elements, 3>& arguments, const Elements& y,
+                              int64_t rows, int64_t columns) {
+  // An exponential dwarfs what working in groups would save, and the portable path has nothing to save.
+  using Kind = op::ActivationKind;
+  constexpr bool kInGroups = HWY_TARGET != HWY_EMU128 && kActivation != Kind::Swish && kActivation < Kind::Sigmoid;
+  constexpr int64_t kGroup = 4;
   const VF alpha = splat(formula.activation.alpha);
   const VF beta = splat(formula.activation.beta);
-  for (int64_t row = 0; row < rows; ++row) {
-    const ElementRow a(arguments[0], row);
-    const ElementRow b(arguments[1], row);
-    const ElementRow c(arguments[2], row);
-    const ElementRow result(y, row);
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      result.write(evaluate_formula<kKind, kActivation>(a, b, c, i, alpha, beta), i, columns - i);
+  for (int64_t index = 0; index < rows; ++index) {
+    const FormulaRow<kKind, kActivation> row{
+        {arguments[0], index}, {arguments[1], index}, {arguments[2], index}, {y, index}, alpha, beta};
+    int64_t i = 0;
+    if constexpr (kInGroups) {
+      for (; i + kGroup * kLanes <= columns; i += kGroup * kLanes) row.template compute<kGroup>(i, kLanes);
     }
+    for (; i < columns; i += kLanes) row.template compute<1>(i, columns - i);
   }
 }
 

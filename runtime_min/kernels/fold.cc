@@ -74,6 +74,29 @@ void fold_across(const float* x, int64_t rows, int64_t columns, float scale, flo
   }
 }
 
+// Sums of codes, in 16 bits, which hold up to this many.
+constexpr size_t kShortSumRows = 257;
+void sum_codes_down(const uint8_t* x, std::span<const int64_t> offsets, int64_t columns, float* y) {
+  constexpr hn::ScalableTag<uint16_t> kShorts;
+  constexpr hn::Half<decltype(kShorts)> kHalf;
+  const auto widened = [&](const uint8_t* from)
+                           HWY_ATTR { return hn::PromoteTo(kShorts, hn::LoadU(hn::Half<DU8>(), from)); };
+  const auto store_sums = [&](auto sums, float* to) HWY_ATTR {
+    store(hn::ConvertTo(DF(), hn::PromoteTo(DI(), hn::LowerHalf(kHalf, sums))), to);
+    store(hn::ConvertTo(DF(), hn::PromoteTo(DI(), hn::UpperHalf(kHalf, sums))), to + kLanes);
+  };
+  for (int64_t i = 0; i < columns; i += 4 * kLanes) {
+    auto first = hn::Zero(kShorts);
+    auto second = first;
+    for (const int64_t offset : offsets) {
+      first = first + widened(x + offset + i);
+      second = second + widened(x + offset + i + 2 * kLanes);
+    }
+    store_sums(first, y + i);
+    store_sums(second, y + i + 2 * kLanes);
+  }
+}
+
 // Pooling is separable: first down the window's rows, in long runs, then along each window.
 template <Fold kFold>
 void pool_numbers(const PoolRow& row, const Elements& x, const Elements& y, float* buffer) {
@@ -81,7 +104,9 @@ void pool_numbers(const PoolRow& row, const Elements& x, const Elements& y, floa
   const int64_t step = row.dilation * channels;
   const size_t rows = row.row_offsets.size();
   const bool codes = x.is_codes();
-  if (codes) {
+  if (codes && kFold == Fold::kSum && rows <= kShortSumRows) {
+    sum_codes_down(static_cast<const uint8_t*>(x.data), row.row_offsets, row.width * channels, buffer);
+  } else if (codes) {
     fold_down<kFold>(static_cast<const uint8_t*>(x.data), row.row_offsets, rows, row.width * channels, 1, buffer);
   } else {
     fold_down<kFold>(static_cast<const float*>(x.data), row.row_offsets, rows, row.width * channels, 1, buffer);

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime_min/kernels/fold.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime_min/kernels/normalize.cc"
 #include <hwy/foreach_target.h>
@@ -17,10 +15,35 @@ namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-float largest_in_row(const float* x, int64_t columns) {
-  float largest = 0;
-  bitfold::fold_each_row(Fold::kMax, x, 1, columns, 1, &largest);
-  return largest;
+// The row comes from get(first column, columns wanted).
+template <class Get>
+HWY_INLINE float largest_in_row(int64_t columns, const Get& get) {
+  const VF lowest = splat(kMinusInfinity);
+  VF largest = lowest;
+  int64_t i = 0;
+  for (; i + kLanes <= columns; i += kLanes) largest = hn::Max(largest, get(i, kLanes));
+  if (i < columns) largest = hn::Max(largest, first_lanes(get(i, columns - i), columns - i, lowest));
+  return hn::GetLane(hn::MaxOfLanes(DF(), largest));
+}
+
+// y = exp(x - shift), and returns the sum of that.
+HWY_INLINE float exponentiate_row(const float* x, int64_t columns, VF shift, float* y) {
+  VF sums = hn::Zero(DF());
+  int64_t i = 0;
+  // The long chain of dependent steps in exp leaves room for another beside it.
+  for (; i + 2 * kLanes <= columns; i += 2 * kLanes) {
+    const VF first = exp(load(x + i) - shift);
+    const VF second = exp(load(x + i + kLanes) - shift);
+    store(first, y + i);
+    store(second, y + i + kLanes);
+    sums = sums + (first + second);
+  }
+  for (; i < columns; i += kLanes) {
+    const VF power = first_lanes(exp(load(x + i) - shift), columns - i, hn::Zero(DF()));
+    store(power, y + i, columns - i);
+    sums = sums + power;
+  }
+  return sum_of_lanes(sums);
 }
 
 // The sum of (x - centre), or of its square.
@@ -40,33 +63,37 @@ HWY_INLINE float sum_about(const float* x, int64_t columns, VF centre) {
 
 }  // namespace
 
-void softmax_rows(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y) {
-  const VF zero = hn::Zero(DF());
+void softmax_rows(const float* x, int64_t rows, int64_t columns, bool log, float* y) {
   for (int64_t row = 0; row < rows; ++row, x += columns, y += columns) {
-    const float largest = largest_in_row(x, columns);
-    if (form == SoftmaxForm::kMasked && largest == kMinusInfinity) {
-      std::memset(y, 0, static_cast<size_t>(columns) * sizeof(float));
-      continue;
-    }
-    const VF shift = splat(largest);
-    VF sums = zero;
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const VF power = exp(load(x + i) - shift);
-      sums = sums + first_lanes(power, columns - i, zero);
-      if (form != SoftmaxForm::kLog) store(power, y + i, columns - i);
-    }
-    const float sum = sum_of_lanes(sums);
-    if (form == SoftmaxForm::kLog) {
-      const VF log_sum = splat(std::log(sum));
-      for (int64_t i = 0; i < columns; i += kLanes) store(load(x + i) - shift - log_sum, y + i, columns - i);
-    } else {
-      const VF share = splat(1 / sum);
-      for (int64_t i = 0; i < columns; i += kLanes) store(load(y + i) * share, y + i, columns - i);
-    }
+    const VF shift = splat(largest_in_row(columns, [&](int64_t i, int64_t) HWY_ATTR { return load(x + i); }));
+    const float sum = exponentiate_row(x, columns, shift, y);
+    const VF last = splat(log ? std::log(sum) : 1 / sum);
+    for (int64_t i = 0; i < columns; i += kLanes)
+      store(log ? load(x + i) - shift - last : load(y + i) * last, y + i, columns - i);
   }
 }
 
-void softmax_columns(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y) {
+void weigh_scores(float* scores, const Elements& mask, int64_t rows, int64_t columns, float* shares) {
+  // All the maxima come first, so that no row's exponentials wait for one.
+  const bool masked = mask.data != nullptr;
+  for (int64_t row = 0; row < rows; ++row) {
+    float* x = scores + row * columns;
+    const ElementRow added(mask, row);
+    shares[row] = largest_in_row(columns, [&](int64_t i, int64_t count) HWY_ATTR {
+      if (!masked) return load(x + i);
+      const VF sum = load(x + i) + added.read<1>(i).each[0];
+      store(sum, x + i, count);
+      return sum;
+    });
+  }
+  for (int64_t row = 0; row < rows; ++row, scores += columns) {
+    const bool hidden = shares[row] == kMinusInfinity;
+    const float sum = exponentiate_row(scores, columns, splat(hidden ? 0 : shares[row]), scores);
+    shares[row] = hidden ? 0 : 1 / sum;
+  }
+}
+
+void softmax_columns(const float* x, int64_t rows, int64_t columns, bool log, float* y) {
   const int64_t size = rows * columns;
   for (int64_t column = 0; column < columns; column += kLanes) {
     const int64_t count = columns - column;
@@ -78,7 +105,7 @@ void softmax_columns(const float* x, int64_t rows, int64_t columns, SoftmaxForm 
       sum = sum + power;
       store(power, y + i, count);
     }
-    if (form == SoftmaxForm::kLog) {
+    if (log) {
       float logs[kLanes];
       store(sum, logs);
       for (float& value : logs) value = std::log(value);
@@ -113,12 +140,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace bitfold {
 
-void softmax_rows(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y) {
-  BITFOLD_DISPATCH(softmax_rows)(x, rows, columns, form, y);
+void softmax_rows(const float* x, int64_t rows, int64_t columns, bool log, float* y) {
+  BITFOLD_DISPATCH(softmax_rows)(x, rows, columns, log, y);
 }
 
-void softmax_columns(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y) {
-  BITFOLD_DISPATCH(softmax_columns)(x, rows, columns, form, y);
+void softmax_columns(const float* x, int64_t rows, int64_t columns, bool log, float* y) {
+  BITFOLD_DISPATCH(softmax_columns)(x, rows, columns, log, y);
+}
+
+void weigh_scores(float* scores, const Elements& mask, int64_t rows, int64_t columns, float* shares) {
+  BITFOLD_DISPATCH(weigh_scores)(scores, mask, rows, columns, shares);
 }
 
 void normalize_rows(const RowNorm& norm, const float* x, int64_t rows, int64_t columns, const Elements& y) {

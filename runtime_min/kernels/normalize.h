@@ -6,13 +6,14 @@
 
 namespace bitfold {
 
-// With kMasked, a row of nothing but minus infinity gives zeros.
-enum class SoftmaxForm : uint8_t { kPlain, kLog, kMasked };
-
-// Of each row. `y` may be `x`.
-void softmax_rows(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y);
+// Of each row.
+void softmax_rows(const float* x, int64_t rows, int64_t columns, bool log, float* y);
 // Of each column.
-void softmax_columns(const float* x, int64_t rows, int64_t columns, SoftmaxForm form, float* y);
+void softmax_columns(const float* x, int64_t rows, int64_t columns, bool log, float* y);
+
+// A softmax of scores + mask in place, short of its last step: each row has yet to be multiplied by its share.
+// The mask is floats, or has no data. A row that it hides entirely gives zeros.
+void weigh_scores(float* scores, const Elements& mask, int64_t rows, int64_t columns, float* shares);
 
 struct RowNorm {
   float epsilon = 0;

@@ -101,15 +101,14 @@ void plan_softmax(const op::SoftmaxT& attributes, Call& call) {
   const Operand y = call.output(0, DType::F32, shape, x.layout);
   if (y.size() == 0) return;
   constexpr int64_t kCost = 4;
-  call.step([=, split = split_at(x, axis), form = attributes.log ? SoftmaxForm::kLog : SoftmaxForm::kPlain] {
+  call.step([=, split = split_at(x, axis), log = attributes.log] {
     const int64_t slice = split.size * split.inner;
     parallel_ranges(split.outer, slice * kCost, [&](int64_t first, int64_t last) {
       if (split.inner == 1) {
-        return softmax_rows(x.data<float>() + first * slice, last - first, slice, form,
-                            y.data<float>() + first * slice);
+        return softmax_rows(x.data<float>() + first * slice, last - first, slice, log, y.data<float>() + first * slice);
       }
       for (int64_t i = first; i < last; ++i) {
-        softmax_columns(x.data<float>() + i * slice, split.size, split.inner, form, y.data<float>() + i * slice);
+        softmax_columns(x.data<float>() + i * slice, split.size, split.inner, log, y.data<float>() + i * slice);
       }
     });
   });

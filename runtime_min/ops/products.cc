@@ -108,15 +108,14 @@ class AttentionHead {
       const int64_t rows = std::min(kQueryBlock, q.rows - first);
       multiply_matrices(MatrixView::row_major(q.data + first * q.columns, rows, q.columns), k.transposed(), scale_,
                         weights);
-      if (mask.data != nullptr) {
-        const int64_t stride = mask.rows == 1 ? 0 : mask.row_stride;
-        Elements added = Elements::floats(mask.data + first * stride, stride);
-        added.repeats = mask.columns == 1;
-        apply_formula({Formula::kAdd}, {Elements::floats(weights, k.rows), added}, Elements::floats(weights, k.rows),
-                      rows, k.rows);
-      }
-      softmax_rows(weights, rows, k.rows, SoftmaxForm::kMasked, weights);
+      const int64_t mask_stride = mask.rows == 1 ? 0 : mask.row_stride;
+      const Elements added{const_cast<float*>(mask.data) + first * mask_stride, mask_stride, mask.columns == 1};
+      std::array<float, kQueryBlock> shares;
+      weigh_scores(weights, added, rows, k.rows, shares.data());
+      // The results are fewer than the weights, so they take the softmax's division.
+      const Elements result = Elements::floats(y + first * v.columns, v.columns);
       multiply_matrices(MatrixView::row_major(weights, rows, k.rows), v, 1, y + first * v.columns);
+      apply_formula({Formula::kMultiply}, {result, Elements{shares.data(), 1, true}}, result, rows, v.columns);
     }
   }
 

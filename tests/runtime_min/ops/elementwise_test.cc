@@ -59,7 +59,7 @@ TEST_CASE("float arithmetic broadcasts") {
       {Kind::Max, [](double a, double b) { return std::max(a, b); }},
       {Kind::Pow, [](double a, double b) { return std::pow(a, b); }},
   };
-  const std::vector<std::pair<Shape, Shape>> shapes{{{}, {}},     {{33}, {33}},        {{2, 17}, {}},
+  const std::vector<std::pair<Shape, Shape>> shapes{{{}, {}},     {{69}, {69}},        {{2, 37}, {}},
                                                     {{}, {7}},    {{3, 1, 9}, {4, 1}}, {{2, 3, 2, 5}, {2, 1, 2, 1}},
                                                     {{0, 3}, {3}}};
   for (const auto& kind : kinds) {
@@ -121,7 +121,7 @@ TEST_CASE("BatchNorm matches its definition") {
 }
 
 TEST_CASE("elementwise results are the same in every stored form") {
-  for (const int64_t channels : {3, 43}) {
+  for (const int64_t channels : {3, 75}) {
     const Tensor x = random_tensor({2, channels, 2, 3}, 1);
     for (const Shape& shape :
          std::vector<Shape>{x.shape(), {}, {channels, 1, 1}, {2, channels, 1, 1}, {2, 3}, {channels, 2, 3}}) {

@@ -82,6 +82,8 @@ TEST_CASE("global and adaptive pooling choose their own windows") {
 
   const Tensor map = random_tensor({2, 37, 3, 5}, 1);
   OpCase(global, {map}).check_stored_forms();
+  // Tall enough for sums of codes to pass 16 bits.
+  OpCase(global, {random_tensor({1, 2, 300, 1}, 2, 0.9F, 1)}).check_stored_forms();
   OpCase(op::PoolT{.extent = op::PoolExtent::Global}, {map}).check_stored_forms();
   OpCase(op::ReduceT{.kind = op::ReduceKind::Mean}, {map, ints({2, 3})}).check_stored_forms();
   CHECK_THROWS_AS(OpCase(op::PoolT{.kernel = {2}}, {map}).run(), InputError);
