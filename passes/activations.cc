@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "passes/affine.h"
+#include "passes/patterns.h"
 #include "passes/rules.h"
 
 namespace bitfold {
@@ -120,6 +121,28 @@ bool replace_with_scaled(Rewriter& rewriter, const Node& node, const op::Activat
   rewriter.replace(activation, {x}, {unscaled});
   const ValueId scale = rewriter.add_constant(Tensor::scalar(static_cast<float>(factor)));
   return rewriter.replace(op::BinaryT{.kind = op::BinaryKind::Mul}, {unscaled, scale}, node.outputs);
+}
+
+// x + x * gate becomes x * (gate + 1), where the gate is smaller than x: squeeze-and-excite with a shortcut then takes
+// one pass over x, and one rounding.
+bool merge_gate_with_shortcut(Rewriter& rewriter, Node& node) {
+  for (size_t side = 0; side < 2 && if_kind(&node, op::BinaryKind::Add) != nullptr; ++side) {
+    const ValueId x = node.inputs[side];
+    const Node* product = if_kind(rewriter.sole_producer(node.inputs[1 - side]), op::BinaryKind::Mul);
+    if (product == nullptr || std::ranges::count(product->inputs, x) != 1 || rewriter.graph[x].dtype != DType::F32)
+      continue;
+    const ValueId gate = product->inputs[product->inputs[0] == x ? 1 : 0];
+    if (!rewriter.shapes.same(x, node.outputs[0]) || rewriter.shapes.same(x, gate) ||
+        rewriter.graph[gate].is_constant())
+      continue;
+    const ValueId raised = rewriter.add_value(DType::F32, rewriter.shapes.tries(gate));
+    Node scaling = Node::of(op::BinaryT{.kind = op::BinaryKind::Mul}, {x, raised}, node.outputs);
+    scaling.origins = node.origins;
+    rewriter.replace(op::BinaryT{.kind = op::BinaryKind::Add}, {gate, rewriter.add_constant(Tensor::scalar(1.0F))},
+                     {raised});
+    return rewriter.replace(std::move(scaling));
+  }
+  return false;
 }
 
 bool recognize_activation(Rewriter& rewriter, Node& node) {

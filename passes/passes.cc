@@ -54,7 +54,7 @@ void optimize(Graph& graph, const Target& target) {
   if (target.native_operators) rewriter.sweep({gather_moved_channels});
   rewriter.sweep({merge_transposes, sink_transposes, use_global_pool});
   // Activations first, or their scalar steps would be folded into the layers around them.
-  rewriter.sweep({recognize_activation});
+  rewriter.sweep({recognize_activation, merge_gate_with_shortcut});
   rewriter.sweep({fold_affine_into_producer, fold_pad_into_window, fold_affine_into_reader});
   unwrap_dense_layers(rewriter);
   rewriter.sweep({[&](Rewriter& self, Node& node) { return fuse_into_conv(self, node, target); }});

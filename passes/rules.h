@@ -27,6 +27,7 @@ bool gather_moved_channels(Rewriter& rewriter, Node& node);
 
 // activations.cc
 bool recognize_activation(Rewriter& rewriter, Node& node);
+bool merge_gate_with_shortcut(Rewriter& rewriter, Node& node);
 // Puts factor * activation(x) in the place of the node.
 bool replace_with_scaled(Rewriter& rewriter, const Node& node, const op::ActivateT& activation, ValueId x,
                          double factor);

@@ -72,6 +72,14 @@ TEST_CASE("GELU is recognized, and its look-alikes are not") {
   CHECK(operators_after(m, with_tanh(m.plus(x, m.times(m.power(x, 2), cubic)))) != "Activate");
 }
 
+TEST_CASE("a gate takes in the shortcut around it") {
+  Exporter m;
+  const ValueId x = m.input({1, 4, kFreeDim, kFreeDim});
+  const ValueId pooled = m.add(op::PoolT{.extent = op::PoolExtent::Global}, {x});
+  const ValueId gate = m.activate(op::ActivationKind::Sigmoid, m.conv(pooled, {4, 4, 1, 1}));
+  CHECK(operators_after(m, m.plus(x, m.times(x, gate))) == "Pool Conv Binary");
+}
+
 TEST_CASE("norms are recognized with their scale and bias") {
   Exporter m;
   const ValueId x = m.input({kFreeDim, 6, 6});
