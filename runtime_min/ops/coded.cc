@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime_min/kernels/simd.h"
 #include "runtime_min/ops/copy.h"
 #include "runtime_min/ops/walk.h"
 
@@ -53,18 +54,20 @@ CodedOperand::CodedOperand(const Operand& operand, bool reciprocal) : operand_(o
   const Quantization* quantization = operand.quantization;
   if (quantization == nullptr) return;
   const size_t count = quantization->scales.size();
-  const size_t size = count + kTablePadding;
-  tables_.resize(2 * size);
+  // Whole cache lines, since a load that straddles two costs double.
+  const size_t size = static_cast<size_t>(round_up(static_cast<int64_t>(count), kMostLanes)) + kTablePadding;
+  tables_ = Tensor(DType::F32, {2, static_cast<int64_t>(size)});
+  const std::span<float> entries = tables_.values<float>();
   for (size_t i = 0; i < size; ++i) {
     const size_t channel = std::min(i, count - 1);
-    tables_[i] = reciprocal ? 1 / quantization->scales[channel] : quantization->scales[channel];
-    tables_[size + i] = quantization->zero_points[channel];
+    entries[i] = reciprocal ? 1 / quantization->scales[channel] : quantization->scales[channel];
+    entries[size + i] = quantization->zero_points[channel];
   }
 }
 
 Elements CodedOperand::rows(int64_t offset, int64_t row_stride, int64_t channel) const {
-  if (tables_.empty()) return Elements::floats(operand_.data<float>() + offset, row_stride);
-  const float* scales = tables_.data() + (per_channel() ? channel : 0);
+  if (!tables_) return Elements::floats(operand_.data<float>() + offset, row_stride);
+  const float* scales = tables_.data<float>() + (per_channel() ? channel : 0);
   return {.data = operand_.data<uint8_t>() + offset,
           .row_stride = row_stride,
           .scales = scales,

@@ -26,7 +26,7 @@ class CodedOperand {
   CodedOperand(const Operand& operand, bool reciprocal);
 
   Operand operand_;
-  std::vector<float> tables_;  // scales, then zero points
+  Tensor tables_;  // scales, then zero points
 };
 
 // Leaves a step that fills `y`. The arguments broadcast to it, and those that are codes have its shape and layout.
