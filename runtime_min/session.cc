@@ -7,6 +7,7 @@
 #include "graph/validate.h"
 #include "runtime_min/kernels/convert.h"
 #include "runtime_min/kernels/isa.h"
+#include "runtime_min/plan/output_pool.h"
 #include "runtime_min/plan/planner.h"
 
 namespace bitfold {
@@ -21,9 +22,6 @@ struct CachedPlan {
   const Observer* observer = nullptr;
   Plan plan;
 };
-
-// In words, so that the limit on a tensor's elements leaves room for the widest type.
-Tensor allocate_bytes(size_t bytes) { return {DType::I64, {ceil_div(static_cast<int64_t>(bytes), sizeof(int64_t))}}; }
 
 void check_input(const Value& value, const Tensor& tensor) {
   require(static_cast<bool>(tensor), "input '{}' was given no data", value.name);
@@ -42,6 +40,7 @@ struct Session::State {
   Graph graph;
   Forms forms = Forms::Public;
   PreparedCache prepared;
+  std::shared_ptr<OutputPool> output_pool;
 
   // Plans and arenas that no run is using, the most recent first.
   std::mutex mutex;
@@ -83,7 +82,7 @@ struct Session::State {
     }
     if (arena && arena.bytes().size() >= bytes) return arena;
     arena = {};
-    return allocate_bytes(bytes);
+    return allocate_with_headroom(bytes);
   }
 
   void give_back(std::list<CachedPlan>& taken, Tensor arena) {
@@ -128,7 +127,7 @@ struct Session::State {
     for (size_t i = 0; i < inputs.size(); ++i) plan.inputs[i]->hold(inputs[i]);
     for (Buffer& buffer : plan.buffers) {
       if (buffer.kind == Buffer::Kind::Arena) buffer.data = arena.data<std::byte>() + buffer.offset;
-      if (buffer.kind == Buffer::Kind::Output) buffer.hold(allocate_bytes(buffer.bytes));
+      if (buffer.kind == Buffer::Kind::Output) buffer.hold(output_pool->take(buffer.bytes));
     }
     run_steps(plan, costs);
 
@@ -144,6 +143,8 @@ struct Session::State {
 Session::Session(Graph graph, Forms forms) : state_(std::make_unique<State>()) {
   current_isa();  // so that a bad BITFOLD_ISA is not blamed on the first layer
   validate(graph);
+  // Stored outputs are kept in bulk by their callers, where spare room would add up.
+  state_->output_pool = std::make_shared<OutputPool>(forms == Forms::Public ? 2 * graph.outputs.size() : 0);
   state_->graph = std::move(graph);
   state_->forms = forms;
 }
