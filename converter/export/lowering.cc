@@ -192,7 +192,10 @@ class Lowering {
     const ValueId q = node.input(0);
     ValueId scores = build_.affine(build_.matmul(q, repeat_heads(node.input(1), q), false, true), attention.scale);
     if (node.input(3) != kNoValue) scores = build_.plus(scores, node.input(3));
-    const ValueId weights = build_.add(op::SoftmaxT{}, {scores});
+    ValueId weights = build_.add(op::SoftmaxT{}, {scores});
+    // A query that the mask hides from every key gives zeros.
+    if (node.input(3) != kNoValue)
+      weights = build_.where(build_.unary(Unary::IsNan, weights), build_.scalar(0), weights);
     build_.matmul(weights, repeat_heads(node.input(2), q));
   }
 
