@@ -84,7 +84,7 @@ class ShapeDerivation {
   void derive(const Node& node) {
     node_ = &node;
     // Stopping at the first gap keeps exceptions rare in a graph whose shapes are lost early.
-    if (node.outputs.empty() || !has_input(0) || !input(0).shape) return;
+    if (node.outputs.empty() || !has_input(0) || (!input(0).shape && node.op.type != op::Op::Reshape)) return;
     try {
       if (node.op.type == op::Op::Split) return derive_split();
       const std::optional<Dims> dims = output_shape();
@@ -230,7 +230,8 @@ class ShapeDerivation {
   }
 
   Dims reshaped_dims() {
-    const Dims old = shape(0);
+    // The target alone says much, which is how shapes are found again after an operator that has no rule.
+    const Dims old = input(0).shape ? shape(0) : unknown_from(Dims(limits::kRank), 0);
     Dims dims = target_dims(1);
     for (size_t axis = 0; axis < std::min(dims.size(), old.size()); ++axis) {
       if (dims[axis].is(0) && !attributes<op::ReshapeT>().allow_zero) dims[axis] = old[axis];

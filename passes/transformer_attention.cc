@@ -153,7 +153,24 @@ class AttentionMatcher {
     return total;
   }
 
+  // PyTorch's newer exporter merges the leading axes, transposes the stack of matrices, and restores them.
+  ValueId stack_before_transposing(ValueId id) {
+    const Node* restore = if_op<op::ReshapeT>(rewriter_.producer(id));
+    const Node* transpose =
+        restore != nullptr ? if_op<op::TransposeT>(rewriter_.producer(restore->inputs[0])) : nullptr;
+    const Node* merge = transpose != nullptr ? if_op<op::ReshapeT>(rewriter_.producer(transpose->inputs[0])) : nullptr;
+    if (merge == nullptr || transpose->as<op::TransposeT>()->perm != Shape{0, 2, 1}) return kNoValue;
+    std::optional<Dims> dims = shapes_[merge->inputs[0]].shape;
+    const std::optional<Dims>& stack = shapes_[transpose->inputs[0]].shape;
+    if (!dims || !stack || dims->size() < 2 || stack->size() != 3 ||
+        !std::equal(dims->end() - 2, dims->end(), stack->begin() + 1))
+      return kNoValue;
+    std::swap(dims->end()[-1], dims->end()[-2]);
+    return dims == shapes_[id].shape ? merge->inputs[0] : kNoValue;
+  }
+
   ValueId with_last_axes_swapped(ValueId id) {
+    if (const ValueId source = stack_before_transposing(id); source != kNoValue) return source;
     Shape perm(rank(id));
     std::iota(perm.begin(), perm.end(), 0);
     const Shape unchanged = perm;

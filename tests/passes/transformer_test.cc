@@ -140,6 +140,15 @@ TEST_CASE("keys and values are not copied for grouped queries") {
   CHECK_THAT(operators_after(m, attention(false)), Catch::Contains("Expand"));
 }
 
+TEST_CASE("keys that were transposed as a stack of matrices are read directly") {
+  Exporter m;
+  const ValueId k = m.input({kFreeDim, 2, kFreeDim, 8});
+  const ValueId stack = m.transpose(m.view(k, {m.ints({-1}), m.dim(k, 2), m.ints({8})}), {0, 2, 1});
+  const ValueId transposed = m.view(stack, {m.dim(k, 0), m.ints({2, 8}), m.dim(k, 2)});
+  CHECK(operators_after(m, m.product(m.add(op::SoftmaxT{}, {m.product(m.relu(k), transposed)}), k)) ==
+        "Activate Attention");
+}
+
 TEST_CASE("a computed shape becomes a constant only where that is exact") {
   Exporter m;
   const ValueId x = m.input({kFreeDim, kFreeDim, 12});
