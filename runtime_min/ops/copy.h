@@ -14,6 +14,7 @@ template <class Visitor>
 void visit_element_size(size_t size, const Visitor& visit) {
   if (size == sizeof(uint8_t)) return visit(uint8_t{});
   if (size == sizeof(uint32_t)) return visit(uint32_t{});
+  require(size == sizeof(uint64_t), "found 16-bit floats, which must be converted to float32 before they are used");
   visit(uint64_t{});
 }
 

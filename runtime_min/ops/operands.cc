@@ -61,6 +61,7 @@ Operand converted(Call& call, const Operand& operand, DType dtype) {
 
 Operand wide_input(Call& call, size_t index, Layout layout) {
   const Operand operand = call.input(index, layout);
+  require(operand.dtype <= DType::Bool, "input {} holds {}; floats must be float32", index, to_string(operand.dtype));
   return converted(call, operand, operand.dtype == DType::F32 ? DType::F32 : DType::I64);
 }
 

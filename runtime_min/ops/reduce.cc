@@ -76,6 +76,7 @@ void reduce_step(Call& call, op::ReduceKind kind, const Operand& x, const AxisSp
 
 // Each run of neighbouring axes takes one pass, from the last run to the first.
 void reduce_axes(Call& call, op::ReduceKind kind, Operand x, const std::vector<size_t>& axes, const Operand& y) {
+  if (y.size() == 0) return;
   Shape shape = x.memory_shape();
   std::vector<bool> reduced(shape.size());
   int64_t count = 1;
