@@ -8,6 +8,7 @@ Calibration and test data never overlap. Every figure is against the float model
 import collections
 import functools
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -233,6 +234,7 @@ def main() -> None:
     checks = {check.__name__: check for check in (characters, pages, scans, objects)}
     if not set(sys.argv[1:]) <= set(checks):
         sys.exit(__doc__)
+    logging.disable(logging.WARNING)  # ONNX Runtime's quantizer is talkative
     for name in sys.argv[1:] or checks:
         checks[name]()
 

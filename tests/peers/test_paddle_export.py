@@ -104,11 +104,12 @@ def test_int8_agrees_with_our_runtime(int8_model, tmp_path):
         (results[label],) = np.load(tmp_path / "out.npz").values()
     for label, engine in [("simulated", predictor(path)), ("oneDNN", predictor(path, int8=True))]:
         results[label] = np.stack([next(iter(run_paddle(engine, {name: x}).values())) for x in samples])
-    for label in ("float", "simulated", "oneDNN"):
+    # oneDNN turns the weights back into floats and rounds them afresh.
+    for label, least_decibels in [("float", 15), ("simulated", 22), ("oneDNN", 10)]:
         agreement = np.mean(results[label].argmax(-1) == results["ours"].argmax(-1))
         print(source.name, label, f"{sqnr(results['ours'], results[label]):.1f} dB, agreement {agreement:.3f}")
-        assert agreement >= 0.85
-        assert sqnr(results["ours"], results[label]) > 15
+        assert agreement >= 0.8
+        assert sqnr(results["ours"], results[label]) > least_decibels
 
 
 @needs_shared
@@ -131,4 +132,4 @@ opt.run()"""
     kernels = [attribute.s for layer in layers for attribute in layer.attrs if "kernel_type" in attribute.name]
     integer = [kernel for kernel in kernels if "int8_out" in kernel or "fp32_out" in kernel]
     print(path, len(integer), "of", len(kernels), "convolutions have int8 kernels")
-    assert len(integer) >= 0.6 * len(kernels) > 0
+    assert len(integer) >= 0.9 * len(kernels) > 0

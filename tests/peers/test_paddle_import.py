@@ -1,12 +1,13 @@
 """Reads Paddle's files, and compares the float results with Paddle Inference's."""
 
+import itertools
 import json
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from onnx_support import attempt, bitfold, needs_shared, run_bitfold
+from onnx_support import attempt, bitfold, needs_shared, run_bitfold, sqnr
 from paddle import nn
 from paddle.vision import ops
 from paddle_support import FORMS, IS_PADDLE_2, MODELS, decibels, normal, picture, save_program
@@ -212,7 +213,7 @@ def detection(x):
     ]
 
 
-FAMILIES = [convolutions, pools, resamplers, normalizations, elementwise, movements, recurrences, detection]
+FAMILIES = [convolutions, pools, resamplers, normalizations, elementwise, movements, detection]
 
 
 def skip_unless_written(form, family=None):
@@ -229,12 +230,22 @@ def failures(results, floor=80):
     return {index: round(value) for index, value in enumerate(results) if not value > floor}
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "form"), [*itertools.product(FAMILIES, FORMS), (recurrences, "pdmodel")])
 def test_operators(family, form, tmp_path):
     skip_unless_written(form, family)
     feeds = {"x": normal(2, 4, 9, 10)}
     assert failures(decibels(save_program(tmp_path, form, feeds, family), feeds, tmp_path)) == {}
+
+
+def test_recurrent_layer_in_json(tmp_path):
+    """Paddle Inference cannot load such a file, so the layer itself gives the expected result."""
+    skip_unless_written("json")
+    paddle.disable_static()
+    layer, x = nn.LSTM(4, 3, 2, "bidirect"), normal(2, 5, 4)
+    layer.eval()
+    expected = layer(paddle.to_tensor(x))[0].numpy()
+    paddle.jit.save(layer, str(tmp_path / "model"), [paddle.static.InputSpec([-1, 5, 4], name="x")])
+    assert sqnr(expected, run_bitfold(tmp_path / "model.json", {"x": x}, tmp_path)["fetch_name_0"]) > 80
 
 
 @pytest.mark.parametrize("form", FORMS)
