@@ -10,7 +10,7 @@ from onnx_support import HARD_CASES, IMAGENET, SHARED, attempt, bitfold, classif
 from paddle.base.proto import framework_pb2
 from paddle_support import MODELS, decibels, normal, predictor, run_paddle, save_program
 from PIL import Image, ImageDraw, ImageFont
-from test_paddle_import import REAL_MODELS, convolutions, failures, normalizations, real_feeds
+from test_paddle_import import REAL_MODELS, convolutions, detection, failures, normalizations, real_feeds
 
 # The whole evaluation set takes minutes; PADDLE_TEST_IMAGES=1300 asks for it.
 IMAGE_COUNT = int(os.environ.get("PADDLE_TEST_IMAGES", "24"))
@@ -18,14 +18,37 @@ IMAGE_COUNT = int(os.environ.get("PADDLE_TEST_IMAGES", "24"))
 LITE_PYTHON = os.environ.get("PADDLE_LITE_PYTHON")
 
 
-def operations(path):
+def main_block(path):
     program = framework_pb2.ProgramDesc()
     program.ParseFromString(path.read_bytes())
-    return [operation.type for operation in program.blocks[0].ops]
+    return program.blocks[0]
+
+
+def operations(path):
+    return [operation.type for operation in main_block(path).ops]
+
+
+def activation_scales(path, operation_type, slot):
+    block, stream, first_values = main_block(path), path.with_suffix(".pdiparams").read_bytes(), {}
+    for name in sorted(x.name for x in block.vars if x.persistable and x.name not in ("feed", "fetch")):
+        start = 20 + int.from_bytes(stream[16:20], "little")
+        header = framework_pb2.VarType.TensorDesc.FromString(stream[20:start])
+        size = int(np.prod(header.dims)) * (1 if header.data_type == framework_pb2.VarType.INT8 else 4)
+        first_values[name], stream = stream[start : start + 4], stream[start + size :]
+    names = [x.arguments[0] for op in block.ops if op.type == operation_type for x in op.inputs if x.parameter == slot]
+    return np.frombuffer(b"".join(first_values[name] for name in names), np.float32)
 
 
 @needs_shared
-@pytest.mark.parametrize("model", [name for name in REAL_MODELS if "crnn" not in name])
+def test_learned_scales_survive_quantizing(tmp_path):
+    source = MODELS / "slim-ocr-cls-v2/inference.pdmodel"
+    bitfold("quantize", source, "--mode", "static", "-o", tmp_path / "out.pdmodel")
+    learned = activation_scales(source, "fake_quantize_dequantize_moving_average_abs_max", "InScale")
+    np.testing.assert_allclose(activation_scales(tmp_path / "out.pdmodel", "quantize_linear", "Scale"), learned, 1e-6)
+
+
+@needs_shared
+@pytest.mark.parametrize("model", REAL_MODELS)
 def test_float_export_of_a_real_model(model, tmp_path):
     # PNet squeezes away a batch of one, so the rank of its outputs is known only for a fixed batch.
     options = ["--input-shape", "image=1x3x12x12"] if "PNet" in model else []
@@ -33,7 +56,7 @@ def test_float_export_of_a_real_model(model, tmp_path):
     assert min(decibels(tmp_path / "out.pdmodel", real_feeds(model), tmp_path, MODELS / model)) > 70
 
 
-@pytest.mark.parametrize("family", [convolutions, normalizations])
+@pytest.mark.parametrize("family", [convolutions, normalizations, detection])
 def test_float_export_of_layers(family, tmp_path):
     feeds = {"x": normal(2, 4, 9, 10)}
     source = save_program(tmp_path, "json", feeds, family)

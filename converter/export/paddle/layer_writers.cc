@@ -1,10 +1,12 @@
 // Layers with weights or windows, and the quantize_linear form.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
 #include "converter/export/paddle/node_writer.h"
 #include "converter/import/builder.h"
+#include "converter/import/paddle/program.h"
 #include "encoder/idst.h"
 
 namespace bitfold::paddle {
@@ -295,6 +297,64 @@ void write_layer_norm(const NodeWriter& w, const op::LayerNormT& norm) {
                  {"Mean", {w.program.temporary(DType::F32, leading)}},
                  {"Variance", {w.program.temporary(DType::F32, leading)}}},
                 {{"epsilon", norm.epsilon}, {"begin_norm_axis", std::ssize(leading)}});
+}
+
+// Our node gets its gates' inputs ready made, so Paddle's input weights only put them in its order.
+void write_recurrent(const NodeWriter& w, const op::RecurrentT& recurrent) {
+  if (recurrent.cell != op::Cell::Lstm || w.has(4)) unsupported("sequence lengths, or a cell that is no LSTM");
+  ProgramWriter& program = w.program;
+  const Tensor ours = w.known(1);
+  const int64_t hidden = ours.shape().at(1);
+  const Tensor selection = Tensor::zeros(DType::F32, {4 * hidden, 4 * hidden});
+  const Tensor reordered(DType::F32, ours.shape());
+  for (int64_t row = 0; row < 4 * hidden; ++row) {
+    const int64_t source = std::array{0, 2, 3, 1}[static_cast<size_t>(row / hidden)] * hidden + row % hidden;
+    selection.data<float>()[row * 4 * hidden + source] = 1;
+    std::copy_n(ours.data<float>() + source * hidden, hidden, reordered.data<float>() + row * hidden);
+  }
+  const auto no_bias = [&] { return program.parameter(Constant(Tensor::zeros(DType::F32, {4 * hidden}))); };
+  const auto state = [&] { return program.temporary(DType::F32, {1, w.in(0).shape.at(1), hidden}); };
+  const auto first_state = [&](size_t input) {
+    if (w.has(input)) return w.unsqueezed(w.in(input), 0);
+    Var zeros = state();
+    program.add("fill_constant_batch_size_like", {{"Input", {w.in(0)}}}, {{"Out", {zeros}}},
+                {{"shape", Ints{1, -1, hidden}},
+                 {"input_dim_idx", int64_t{1}},
+                 {"output_dim_idx", int64_t{1}},
+                 {"value", 0.0F},
+                 {"dtype", int64_t{code_of(DType::F32)}}});
+    return zeros;
+  };
+  const AttributeList steps{{"axis", Ints{0}}};
+  const Var gates =
+      recurrent.reverse ? program.apply("flip", w.in(0), program.temporary(DType::F32, w.in(0).shape), steps) : w.in(0);
+  const Var sequence = program.temporary(DType::F32, {gates.shape[0], gates.shape[1], hidden});
+  const std::vector<Var> last{state(), state()};
+  program.add(
+      "rnn",
+      {{"Input", {gates}},
+       {"PreState", {first_state(2), first_state(3)}},
+       {"WeightList",
+        {program.parameter(Constant(selection)), program.parameter(Constant(reordered)), no_bias(), no_bias()}}},
+      {{"Out", {sequence}},
+       {"State", last},
+       {"Reserve", {program.temporary(DType::U8, {})}},
+       {"DropoutState", {program.temporary(DType::U8, {})}}},
+      {{"mode", "LSTM"s},
+       {"input_size", 4 * hidden},
+       {"hidden_size", hidden},
+       {"num_layers", int64_t{1}},
+       {"is_bidirec", false},
+       {"is_test", true},
+       {"dropout_prob", 0.0F},
+       {"seed", int64_t{0}}});
+  for (size_t i = 0; i < w.outputs.size(); ++i) {
+    if (w.outputs[i].name.empty()) continue;
+    if (i > 0) program.apply("squeeze2", last.at(i - 1), w.outputs[i], {{"axes", Ints{0}}});
+    if (i == 0)
+      program.apply(recurrent.reverse ? "flip" : "assign", sequence, w.out(),
+                    recurrent.reverse ? steps : AttributeList());
+  }
 }
 
 void write_nms(const NodeWriter& w, const op::MulticlassNmsT& nms) {

@@ -365,6 +365,7 @@ void write_operations(const NodeWriter& w) {
     case op::Op::Resize: return write_resize(w, *node.as<op::ResizeT>());
     case op::Op::BatchNorm: return write_batch_norm(w, *node.as<op::BatchNormT>());
     case op::Op::LayerNorm: return write_layer_norm(w, *node.as<op::LayerNormT>());
+    case op::Op::Recurrent: return write_recurrent(w, *node.as<op::RecurrentT>());
     case op::Op::MulticlassNms: return write_nms(w, *node.as<op::MulticlassNmsT>());
     case op::Op::Identity: return apply("assign");
     case op::Op::Activate: return write_activation(w, *node.as<op::ActivateT>());

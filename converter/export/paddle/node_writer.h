@@ -48,6 +48,7 @@ void write_pool(const NodeWriter& w, const op::PoolT& pool);
 void write_resize(const NodeWriter& w, const op::ResizeT& resize);
 void write_batch_norm(const NodeWriter& w, const op::BatchNormT& norm);
 void write_layer_norm(const NodeWriter& w, const op::LayerNormT& norm);
+void write_recurrent(const NodeWriter& w, const op::RecurrentT& recurrent);
 void write_nms(const NodeWriter& w, const op::MulticlassNmsT& nms);
 
 }  // namespace bitfold::paddle
