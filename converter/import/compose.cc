@@ -12,6 +12,8 @@ namespace {
 
 // Where each of our gate rows is in cuDNN's order.
 ValueId gate_rows(Builder& b, const RecurrentLayer& layer) {
+  require(layer.hidden * layer.hidden <= limits::kTensorElements, "a hidden size of {} is past the limit on tensors",
+          layer.hidden);
   const Builder::Ints gates = layer.cell == op::Cell::Lstm  ? Builder::Ints{0, 3, 1, 2}
                               : layer.cell == op::Cell::Gru ? Builder::Ints{1, 0, 2}
                                                             : Builder::Ints{0};

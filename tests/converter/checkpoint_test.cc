@@ -87,6 +87,13 @@ TEST_CASE_METHOD(CheckpointFixture, "A sorted checkpoint is put back in order, u
   CHECK(agreement(load(unordered, R"({"a.weight": "stem.weight"})")) > 200);
 }
 
+TEST_CASE_METHOD(CheckpointFixture, "A folder of shards is one checkpoint") {
+  const std::vector<NamedTensor> weights = two_blocks_weights(kOwnNames);
+  folder.write("shards/1.safetensors", safetensors_of({weights.begin(), weights.begin() + 3}));
+  folder.write("shards/2.safetensors", safetensors_of({weights.begin() + 3, weights.end()}));
+  CHECK(agreement(load(folder / "shards")) > 200);
+}
+
 TEST_CASE_METHOD(CheckpointFixture, "What does not add up is an error") {
   std::vector<NamedTensor> weights = two_blocks_weights(kTorchNames);
   SECTION("a tensor too few") {

@@ -114,6 +114,26 @@ TEST_CASE_METHOD(ProgramFixture, "A Paddle file that is cut off is named") {
   }
 }
 
+TEST_CASE("A JSON program gives attributes as operands, and lists as values") {
+  const std::string type = R"("TT": {"#": "0.t_dtensor", "D": [{"#": "0.t_f32"}, [2]]})";
+  const std::string program =
+      R"({"base_code": {"magic": "pir", "version": 1}, "program": {"regions": [{"blocks": [{"ops": [
+    {"#": "1.data", "A": [{"N": "name", "AT": {"#": "0.a_str", "D": "x"}}], "O": [{"%": 1, )" +
+      type + R"(}]},
+    {"#": "1.full", "A": [{"N": "value", "AT": {"#": "0.a_f64", "D": 2.5}}], "O": [{"%": 2, )" +
+      type + R"(}]},
+    {"#": "1.scale_", "I": [{"%": 1}, {"%": 2}], "O": [{"%": 3, )" +
+      type + R"(}]},
+    {"#": "0.combine", "I": [{"%": 3}, {"%": 1}], "O": [{"%": 4}]},
+    {"#": "1.concat", "I": [{"%": 4}, {"%": 0}], "O": [{"%": 5, )" +
+      type + R"(}]},
+    {"#": "1.fetch", "A": [{"N": "name", "AT": {"#": "0.a_str", "D": "y"}}], "I": [{"%": 5}]}]}]}]}})";
+  const test::ScratchFolder folder;
+  const Graph graph = read_model(folder.write("model.json", program));
+  CHECK(graph[graph.outputs[0]].name == "y");
+  CHECK(Session(graph).run({Tensor::of<float>({2, 4})})[0].to_floats() == std::vector<float>{5, 10, 2, 4});
+}
+
 TEST_CASE("A Paddle export reads back with the same float result") {
   const test::ScratchFolder folder;
   const auto path = folder / "model.pdmodel";

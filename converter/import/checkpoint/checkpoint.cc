@@ -235,13 +235,43 @@ Graph refuse_checkpoint(const ModelFile& file, const ReadOptions& /*options*/) {
       parse_checkpoint(file, {}).format);
 }
 
+Checkpoint read_checkpoint_file(const std::filesystem::path& path, const std::filesystem::path& model) {
+  const ModelFile file{path, MappedFile(path)};
+  refuse_placeholder(file.contents);
+  return parse_checkpoint(file, model);
+}
+
+bool has_checkpoint_name(const std::filesystem::path& path) {
+  return std::set<std::string>{".ckpt", ".safetensors", ".pdiparams"}.contains(extension_of(path));
+}
+
+// One checkpoint, or the shards of a safetensors one.
+Checkpoint read_checkpoint_folder(const std::filesystem::path& folder, const std::filesystem::path& model) {
+  std::set<std::filesystem::path> paths;
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    if (has_checkpoint_name(entry.path()) && !entry.path().filename().string().starts_with('.'))
+      paths.insert(entry.path());
+  }
+  const auto is_shard = [](const std::filesystem::path& path) { return extension_of(path) == ".safetensors"; };
+  require(paths.size() == 1 || (!paths.empty() && std::ranges::all_of(paths, is_shard)),
+          "the folder holds {} checkpoints; name one file", paths.size());
+  Checkpoint whole;
+  for (const std::filesystem::path& path : paths) {
+    Checkpoint shard = in_context(path.filename().string(), [&] { return read_checkpoint_file(path, model); });
+    shard.entries.insert(shard.entries.begin(), whole.entries.begin(), whole.entries.end());
+    whole = std::move(shard);
+  }
+  return whole;
+}
+
 }  // namespace
 
 Checkpoint read_checkpoint(const std::filesystem::path& path, const std::filesystem::path& model) {
   return in_context(path.string(), [&] {
-    const ModelFile file{path, MappedFile(path)};
-    refuse_placeholder(file.contents);
-    Checkpoint checkpoint = parse_checkpoint(file, model);
+    std::error_code ignored;
+    Checkpoint checkpoint = std::filesystem::is_directory(path, ignored) ? read_checkpoint_folder(path, model)
+                                                                         : read_checkpoint_file(path, model);
     std::set<std::string_view> names;
     for (const CheckpointEntry& entry : checkpoint.entries) {
       require(names.insert(entry.name).second, "two tensors are named '{}'", entry.name);
@@ -253,10 +283,7 @@ Checkpoint read_checkpoint(const std::filesystem::path& path, const std::filesys
 const Importer& checkpoint_importer() {
   static const Importer importer{
       .format = "checkpoint",
-      .is_main_file =
-          [](const std::filesystem::path& path) {
-            return std::set<std::string>{".ckpt", ".safetensors", ".pdiparams"}.contains(extension_of(path));
-          },
+      .is_main_file = has_checkpoint_name,
       .recognizes = [](const ModelFile& file) { return checkpoint_format(file) != CheckpointFormat::None; },
       .read = refuse_checkpoint,
       .list = list_checkpoint};

@@ -38,6 +38,12 @@ bool is_pir_file(const fs::path& path) {
   return extension_of(path) == ".json" && is_file(path) && is_pir_text(MappedFile(path).text());
 }
 
+// One that is cut off before its header still has its parameters beside it.
+bool is_pir_name(const fs::path& path) {
+  const auto has_sibling = [&](const char* extension) { return is_file(fs::path(path).replace_extension(extension)); };
+  return is_pir_file(path) || (extension_of(path) == ".json" && has_sibling(".pdiparams") && !has_sibling(".pdmodel"));
+}
+
 Program parse_program(const MappedFile& file) {
   return is_pir_text(file.text()) ? parse_pir(file) : parse_program_desc(file);
 }
@@ -158,7 +164,7 @@ const Importer& paddle_importer() {
 const Importer& paddle_pir_importer() {
   static const Importer importer{
       .format = "Paddle PIR",
-      .is_main_file = paddle::is_pir_file,
+      .is_main_file = paddle::is_pir_name,
       .recognizes = [](const ModelFile& file) { return paddle::is_pir_text(file.contents.text()); },
       .read = paddle::read_program,
       .list = paddle::list_program,
