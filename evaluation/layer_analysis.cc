@@ -164,9 +164,9 @@ Tensor with_share_of_error(const Tensor& expected, const Tensor& actual, double 
   return blend;
 }
 
-std::string suggest_fix(const LayerReport& layer) {
+std::string suggest_fix(const LayerReport& layer, std::string_view name) {
   const bool weights_hurt = layer.weight_sqnr && layer.activation_sqnr && *layer.weight_sqnr < *layer.activation_sqnr;
-  return fmt::format(R"({{"name": {}, {}}})", json_quote(layer.name),
+  return fmt::format(R"({{"name": {}, {}}})", json_quote(name),
                      weights_hurt && layer.bits < 8 ? R"("bits": 8)" : R"("mode": "float")");
 }
 
@@ -240,7 +240,8 @@ class LayerAnalysis {
     report.worst_layers.clear();
     for (MeasuredLayer* layer : suspects) {
       const bool is_quantized = layer->report.bits < 32 || layer->report.range;
-      if (is_quantized && !layer->node->origins.empty()) layer->report.fix = suggest_fix(layer->report);
+      const std::string name = name_in_reference(*layer);
+      if (is_quantized && !name.empty()) layer->report.fix = suggest_fix(layer->report, name);
       report.worst_layers.push_back(static_cast<size_t>(layer - layers_.data()));
     }
     report.layers.clear();
@@ -252,6 +253,16 @@ class LayerAnalysis {
   static void keep_least(std::vector<MeasuredLayer*>& layers, size_t count, const Key& key) {
     std::stable_sort(layers.begin(), layers.end(), [&](const auto* a, const auto* b) { return key(a) < key(b); });
     layers.resize(std::min(layers.size(), count));
+  }
+
+  // A recipe knows the reference's layers only, and not the rounding nodes that an exporter added.
+  std::string name_in_reference(const MeasuredLayer& layer) const {
+    for (const Node& node : reference_.graph.nodes) {
+      if (std::ranges::count(node.origins, layer.report.name, &Origin::name) > 0) return layer.report.name;
+    }
+    const int producer = reference_.topology.producer(candidate_.partner(layer.output));
+    const std::vector<Origin>& origins = reference_.graph.nodes[static_cast<size_t>(producer)].origins;
+    return origins.empty() ? "" : origins[0].name;
   }
 
   // Two tensors of one name may be different things in models from different tools. Such a layer gets no figures.

@@ -17,6 +17,8 @@ std::string sqnr_cell(std::optional<double> sqnr) {
   return sqnr == kSqnrLimit ? "exact" : figure_cell(sqnr, "{:.1f} dB");
 }
 
+std::string latency_cell(std::optional<double> ms) { return figure_cell(ms, ms < 100 ? "{:.3g} ms" : "{:.0f} ms"); }
+
 std::string accuracy_cell(const std::optional<Accuracy>& accuracy) {
   return accuracy ? fmt::format("{:.2f} to {:.2f}%", accuracy->reference, accuracy->candidate) : "";
 }
@@ -42,11 +44,11 @@ std::string measurement_of(const Report& report) {
 Table models_table(const Report& report) {
   const ModelFacts& reference = report.reference;
   Table table{{"Model", "Size", "Latency", "Target", "Precision"},
-              {reference.path, format_bytes(reference.bytes), figure_cell(reference.median_ms, "{:.2f} ms"), "", ""}};
+              {reference.path, format_bytes(reference.bytes), latency_cell(reference.median_ms), "", ""}};
   for (const CandidateReport& model : report.candidates) {
     const double share = static_cast<double>(model.bytes) / static_cast<double>(std::max<uint64_t>(reference.bytes, 1));
     table.push_back({model.path, fmt::format("{} ({:.1f}%)", format_bytes(model.bytes), 100 * share),
-                     figure_cell(model.median_ms, "{:.2f} ms"), model.target, model.precision});
+                     latency_cell(model.median_ms), model.target, model.precision});
   }
   return table;
 }

@@ -99,7 +99,8 @@ void blame_layers(CandidateReport& report) {
 
 }  // namespace
 
-Judge::Judge(const Job& job, const SampleSource* samples, const std::vector<size_t>& indices) : job_(job) {
+Judge::Judge(const Job& job, const SampleSource* samples, const std::vector<size_t>& indices)
+    : job_(job), source_(samples) {
   const Gates& gates = job.gates;
   const bool has_labels = !job.labels.empty() || !job.label_values.empty();
   if (!job.baseline.empty()) baselines_ = read_report_figures(job.baseline);
@@ -134,6 +135,18 @@ Comparison Judge::compare(const Session& candidate) const {
   return compare_models(*reference_, candidate, *samples_, options_);
 }
 
+// The few samples that a small calibration set can spare may all be blank, so a collapse must also show on more.
+void Judge::confirm_collapse(const Session& candidate, Comparison& comparison) const {
+  constexpr size_t kConvincingSamples = 8;
+  const size_t count = std::min(source_->size(), 2 * kConvincingSamples);
+  if (samples_->size() >= std::min(count, kConvincingSamples) || check_accuracy(comparison, {})[0].passed) return;
+  const SampleSubset more(*source_, spread_evenly(source_->size(), count));
+  const Comparison wider = compare_models(*reference_, candidate, more);
+  for (size_t i = 0; i < wider.outputs.size(); ++i) {
+    if (wider.outputs[i].collapse.empty()) comparison.outputs[i].collapse.clear();
+  }
+}
+
 bool Judge::wants_details() const { return job_.full_report || job_.json || !job_.reports.empty(); }
 
 std::optional<double> Judge::latency(const Session& session, const std::vector<Tensor>& inputs) const {
@@ -157,6 +170,7 @@ void Judge::examine(const Graph& candidate, CandidateReport& report) const {
   if (measures()) {
     in_context(report.path, [&] { session.emplace(candidate); });
     report.comparison = compare(*session);
+    confirm_collapse(*session, *report.comparison);
     report.checks = check_accuracy(*report.comparison, job_.gates);
   }
   if (!baselines_.empty())

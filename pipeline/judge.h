@@ -26,11 +26,13 @@ class Judge {
   void complete(Report& report) const;
 
  private:
+  void confirm_collapse(const Session& candidate, Comparison& comparison) const;
   bool wants_details() const;
   std::optional<double> latency(const Session& session, const std::vector<Tensor>& inputs) const;
   const CandidateReport& baseline_for(const CandidateReport& report) const;
 
   const Job& job_;
+  const SampleSource* source_;
   std::optional<SampleSubset> samples_;
   CompareOptions options_;
   std::vector<CandidateReport> baselines_;
