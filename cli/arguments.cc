@@ -14,7 +14,7 @@ constexpr const char* kFooter = R"(Examples:
 
 Exit codes: 0 done; 1 a gate was missed; 2 bad usage or bad input; 3 anything else.)";
 
-void add_argument(CLI::App& app, const Argument& argument) {
+void add_argument(CLI::App& app, const Argument& argument, bool models_come_first) {
   const auto take_all = [&argument](const CLI::results_t& texts) {
     for (const std::string& text : texts) argument.take(text);
     return true;
@@ -34,6 +34,8 @@ void add_argument(CLI::App& app, const Argument& argument) {
       app.add_option(names, take_all, argument.help)->type_name(argument.value_name)->group(argument.group);
   option->multi_option_policy(argument.arity == Option::Arity::Many ? CLI::MultiOptionPolicy::TakeAll
                                                                     : CLI::MultiOptionPolicy::TakeLast);
+  // Tensor names may follow each other, where no model's name can be taken for one.
+  option->allow_extra_args(models_come_first && argument.arity == Option::Arity::Many && argument.group == "Model");
 }
 
 // A misspelling is the likeliest cause of any complaint, so it is looked for first.
@@ -76,7 +78,9 @@ const Subcommand* parse_arguments(const std::vector<Subcommand>& commands, std::
     CLI::App* sub = app.add_subcommand(command.name, command.summary)->footer("Examples:\n" + command.examples);
     if (words.empty() || words[0] != command.name) continue;
     chosen = &command;
-    for (const Argument& argument : command.arguments) add_argument(*sub, argument);
+    const auto options = std::ranges::find_if(words, [](const std::string& word) { return word.starts_with('-'); });
+    const auto models = std::ranges::count(command.arguments, Option::Arity::Positional, &Argument::arity);
+    for (const Argument& argument : command.arguments) add_argument(*sub, argument, options - words.begin() > models);
   }
   if (words.empty()) fail("give a command\n\n{}", app.help());
   try {

@@ -233,6 +233,7 @@ class LayerAnalysis {
                [](const MeasuredLayer* layer) { return std::pair(!layer->collapses, *layer->report.own_sqnr); });
     parallel_for(std::ssize(suspects),
                  [&](int64_t i) { where_possible(&LayerAnalysis::measure_effect, *suspects[static_cast<size_t>(i)]); });
+    std::erase_if(suspects, [](const MeasuredLayer* layer) { return layer->report.output_sqnr == kSqnrLimit; });
     keep_least(suspects, kWorstLayers, [](const MeasuredLayer* layer) {
       return std::pair(!layer->collapses_outputs, layer->report.output_sqnr.value_or(kSqnrLimit));
     });

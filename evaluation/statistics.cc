@@ -1,6 +1,7 @@
 #include "evaluation/statistics.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -311,6 +312,15 @@ void OutputStatistics::measure_detections(const Tensor& reference, const Tensor&
     items_kept_ += match != nullptr;
     for (int column = 0; column < 6; ++column) errors_.add(box[column], match != nullptr ? match[column] : 0);
   }
+  // Scores in falling order show boxes that were added too, and give figures where no box is confident.
+  std::array<std::vector<float>, 2> scores;
+  for (size_t model = 0; model < scores.size(); ++model) {
+    const Tensor& rows = model == 0 ? reference : candidate;
+    for (int64_t at = 1; at < rows.size(); at += 6) scores[model].push_back(std::max(0.0F, rows.data<float>()[at]));
+    scores[model].resize(static_cast<size_t>(std::max(reference.size(), candidate.size()) / 6));
+    std::ranges::sort(scores[model], std::greater());
+  }
+  for (size_t i = 0; i < scores[0].size(); ++i) errors_.add(scores[0][i], scores[1][i]);
   if (items_kept_ < items_) change_ = fmt::format("{} of {} boxes lost", items_ - items_kept_, items_);
 }
 

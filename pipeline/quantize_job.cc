@@ -79,17 +79,20 @@ struct Fit {
   Graph graph;  // float, and optimized for the target
 };
 
-// With float arithmetic, what is fused changes no result. So one fit serves every runtime that stores the same weights.
-bool stores_weights_alike(const Target& a, const Target& b) {
-  return a.integer_zero_points == b.integer_zero_points && a.packed_tables == b.packed_tables;
+bool has_embedding_table(const Graph& graph) {
+  return std::ranges::any_of(
+      graph.nodes, [&](const Node& node) { return node.as<op::GatherT>() && describe_layer(graph, node).weights > 0; });
 }
 
-void keep_common_fusions(Target& target, const Target& other) {
+// With float arithmetic, what is fused changes no result. So one weight-only fit can serve several runtimes.
+void narrow_to_suit(Target& target, const Target& other) {
   std::erase_if(target.fused_activations,
                 [&](op::ActivationKind kind) { return std::ranges::count(other.fused_activations, kind) == 0; });
   target.fuses_residual = target.fuses_residual && other.fuses_residual;
   target.fuses_post_affine = target.fuses_post_affine && other.fuses_post_affine;
   target.native_operators = target.native_operators && other.native_operators;
+  target.packed_tables = target.packed_tables && other.packed_tables;
+  target.integer_zero_points = target.integer_zero_points || other.integer_zero_points;
 }
 
 bool is_weight_only(const Settings& settings) {
@@ -98,17 +101,19 @@ bool is_weight_only(const Settings& settings) {
          });
 }
 
-std::vector<Fit> plan_fits(const std::vector<const Target*>& targets, const Recipe& recipe) {
+std::vector<Fit> plan_fits(const Graph& model, const std::vector<const Target*>& targets, const Recipe& recipe) {
   // A search weighs each format's own sizes.
   const bool weight_only = is_weight_only(recipe.settings) && !recipe.auto_bits;
+  const bool has_table = has_embedding_table(model);
   std::vector<Fit> fits;
   for (size_t output = 0; output < targets.size(); ++output) {
     const Target& target = *targets[output];
     auto fit = std::ranges::find_if(fits, [&](const Fit& earlier) {
-      return earlier.target == target || (weight_only && stores_weights_alike(earlier.target, target));
+      return earlier.target == target ||
+             (weight_only && (!has_table || earlier.target.packed_tables == target.packed_tables));
     });
     if (fit == fits.end()) fit = fits.insert(fit, {.target = target});
-    keep_common_fusions(fit->target, target);
+    narrow_to_suit(fit->target, target);
     fit->outputs.push_back(output);
   }
   return fits;
@@ -151,7 +156,7 @@ class QuantizeRun {
                 .measured_on = samples_.description()} {}
 
   JobResult run() {
-    std::vector<Fit> fits = plan_fits(targets_, recipe_);
+    std::vector<Fit> fits = plan_fits(model_, targets_, recipe_);
     require(fits.size() == 1 || (job_.save_ranges.empty() && (job_.save_recipe.empty() || !recipe_.auto_bits)),
             "these outputs are fitted separately, so --save-ranges and --save-recipe need a run for each");
     for (Fit& fit : fits) prepare(fit);

@@ -84,6 +84,11 @@ TEST_CASE_METHOD(CommandFolder, "run writes one array per output, or one file pe
   CHECK(all.name == "value4");
   CHECK(all.whole.shape() == Shape{40, 1, 10, 1, 1});
   CHECK(read_numpy(path() / "out/data_00012.npz").at(0).whole.load().to_floats() == all.row(12).to_floats());
+  for (const std::string cut : {"@model.bfm --outputs value1,value3", "@model.bfm --outputs value1 value3",
+                                "--outputs value1 --outputs value3 @model.bfm"}) {
+    REQUIRE(run("run " + cut + " --data @data.npz -o @two.npz") == kExitDone);
+    CHECK(read_numpy(path() / "two.npz").at(1).name == "value3");
+  }
   REQUIRE(run("run @model.bfm --outputs value1 --data @data.npz -o @middle.npz") == kExitDone);
   REQUIRE(run("run @model.bfm --inputs value1 --data @middle.npz -o @end.npz") == kExitDone);
   CHECK(sqnr(all.whole.load(), read_numpy(path() / "end.npz").at(0).whole.load()) > 100);
@@ -146,12 +151,13 @@ TEST_CASE_METHOD(CommandFolder, "saved ranges stand in for calibration data, and
   CHECK(read("a.bfm") == read("c.bfm"));
 }
 
-TEST_CASE_METHOD(CommandFolder, "each of several outputs is measured") {
-  REQUIRE(quantize("-o @a.bfm -o @a.onnx -o @a.mnn --mode weight-only --report @r.json") == kExitDone);
+TEST_CASE_METHOD(CommandFolder, "weight-only outputs share one fit, and each is measured") {
+  REQUIRE(quantize("-o @a.bfm -o @a.onnx -o @a.mnn --mode weight-only --bits 4 --report @r.json") == kExitDone);
   const JsonValue report = parse_json(read("r.json"));
+  const auto sqnr_in = [](const JsonValue& model) { return model.at("outputs").children.at(0).at("sqnr").as_number(); };
   REQUIRE(report.at("candidates").children.size() == 3);
   for (const JsonValue& model : report.at("candidates").children) {
-    CHECK(model.at("outputs").children.at(0).at("sqnr").as_number() > 30);
+    CHECK(sqnr_in(model) == Approx(sqnr_in(candidate("r.json"))).margin(0.01));
     CHECK(std::filesystem::file_size(model.at("path").text) == static_cast<uint64_t>(model.at("bytes").as_int()));
   }
 }
