@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -187,17 +187,20 @@ def scans() -> None:
         image.thumbnail((960, 960))
     samples = saved(map(data.page_input, images))
     maps = list(detector().run(samples))
-    crops = [Image.open(SHARED / "data/text-images" / f"{name}.jpg") for name in ("en_rec", "text_rec", "text_cls")]
+    crops: list[Image.Image] = [
+        Image.open(SHARED / "data/text-images" / f"{name}.jpg") for name in ("en_rec", "text_rec", "text_cls")
+    ]
     for image, page in zip(images, maps, strict=True):
         fitted = image.resize((page.shape[-1], page.shape[-2]))
         crops += [fitted.crop(box) for box in text_boxes(page) if box[2] - box[0] > box[3] - box[1]]
     lines = saved(map(data.line_input, crops))
     texts = [decoded(y) for y in recognizer().run(lines)]
     print(f"data/text-images, {len(images)} pages and {sum(map(len, texts))} characters:")
-    for name, run in [
-        ("bitfold", functools.partial(Subject.run, int8=True)),
-        ("ONNX Runtime", Subject.run_on_onnxruntime),
-    ]:
+    runs: dict[str, Callable[[Subject, Path], Iterable[np.ndarray]]] = {
+        "bitfold": functools.partial(Subject.run, int8=True),
+        "ONNX Runtime": Subject.run_on_onnxruntime,
+    }
+    for name, run in runs.items():
         scores = page_scores(maps, list(run(detector(), samples)))
         print(
             f"  {name}: {scores}, {error_rate(texts, map(decoded, run(recognizer(), lines))):.2%} of characters change"

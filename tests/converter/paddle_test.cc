@@ -76,6 +76,13 @@ TEST_CASE_METHOD(ProgramFixture, "A frozen PaddleSlim layer computes on codes") 
   CHECK_THAT(run(read_model(save()), {1.1F, 2.4F, 3, -1}), Catch::Approx(std::vector<float>{1, 2.5F, 12, -4}));
 }
 
+TEST_CASE_METHOD(ProgramFixture, "PaddleSlim's weight-only layers carry their own steps") {
+  const Var codes = program.parameter(Constant(Tensor::of<int8_t>({2, 2}, {1, 2, 3, 4})));
+  program.add("matmul_v2", {{"X", {x}}, {"Y", {codes}}}, {{"Out", {y}}},
+              {{codes.name + "_quant_scale", std::vector<float>{1, 0.5F}}});
+  CHECK(run(read_model(save()), {1, 0, 0, 1}) == std::vector<float>{1, 1, 3, 2});
+}
+
 TEST_CASE_METHOD(ProgramFixture, "Every unsupported Paddle operator is named at once, and still listed") {
   program.apply("while", program.apply("deformable_conv", x, like_x()), y);
   const auto path = save();
