@@ -75,6 +75,10 @@ def decoder(name: str) -> Model:
     return Model(name, "decoder", folder / "model.onnx", None, *data, labels=None, metric="tokens")
 
 
+def generated(name: str) -> Model:
+    return Model(name, "large", CACHE / name / "model.onnx", calibration=None, labels=None)
+
+
 FIVE = [
     classifier("mobilenet-v1", Images(mean=CENTRE, std=CENTRE)),
     classifier("mobilenet-v2", Images(mean=CENTRE, std=CENTRE), label_offset=1),
@@ -99,7 +103,8 @@ GROUPS = {
         Model("vit-b16", "vit", CACHE / "vit-b16/model.onnx", VIT_INPUT),
         decoder("smollm2-135m"),
     ],
-    "large": [Model("generated-4gb", "large", CACHE / "generated-4gb/model.onnx", calibration=None, labels=None)],
+    "matvec": [generated("matvec-4096")],
+    "large": [generated("generated-4gb")],
 }
 MODELS = {model.name: model for group in GROUPS.values() for model in group}
 

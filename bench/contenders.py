@@ -152,6 +152,8 @@ class Bitfold(Contender):
             return ["convert", *arguments]
         if model.calibration:
             arguments += ["--calibration", model.calibration, *self.image_options()]
+        if model.kind == "large":  # the peer's block size
+            arguments += ["--block", 32]
         if self.variant == "weight3-auto":
             uniform = Bitfold(self.peer, "weight3", model)
             uniform.prepare(threads)

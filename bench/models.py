@@ -111,7 +111,7 @@ def odd_network() -> torch.nn.Module:
 
 
 def large_network(layers: int, width: int, folder: Path) -> None:
-    """A chain of MatMul and Relu, with its weights in an external file."""
+    """A chain of MatMul with Relu between, with its weights in an external file."""
     random, helper, real = np.random.default_rng(0), onnx.helper, onnx.TensorProto.FLOAT
     nodes, weights = [], []
     with (folder / "weights.bin").open("wb") as file:
@@ -123,8 +123,8 @@ def large_network(layers: int, width: int, folder: Path) -> None:
             weights.append(weight)
             nodes.append(helper.make_node("MatMul", [f"x{layer}", weight.name], [f"y{layer}"], f"matmul{layer}"))
             nodes.append(helper.make_node("Relu", [f"y{layer}"], [f"x{layer + 1}"]))
-    first, last = (helper.make_tensor_value_info(f"x{layer}", real, [1, width]) for layer in (0, layers))
-    graph = helper.make_graph(nodes, "chain", [first], [last], weights)
+    first, last = (helper.make_tensor_value_info(name, real, [1, width]) for name in ("x0", f"y{layers - 1}"))
+    graph = helper.make_graph(nodes[:-1], "chain", [first], [last], weights)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     np.savez(folder / "timing.npz", x0=random.standard_normal((1, width), np.float32))
@@ -147,6 +147,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "regnet-y-400mf": partial(random_classifier, torchvision.models.regnet_y_400mf, 199, 173),
     "rexnet-100": partial(random_classifier, partial(timm.create_model, "rexnet_100"), 161, 257),
     "odd-channels": partial(random_classifier, odd_network, 301, 227),
+    "matvec-4096": partial(large_network, 1, 4096),
     "generated-4gb": partial(large_network, 64, 4096),
 }
 

@@ -93,7 +93,7 @@ def sections(results: Results) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_filters(parser, ["nine", "ocr", "text", "unseen"])
+    add_filters(parser, ["nine", "ocr", "text", "matvec", "unseen"])
     parser.add_argument("--measures", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="all but `run` use the largest")
     parser.add_argument("--rounds", type=int, default=5)
