@@ -15,7 +15,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 option(BITFOLD_TESTS "Build the tests" ON)
 option(BITFOLD_RUNTIME_ONLY "Build only what an embedded runtime needs" OFF)
 option(BITFOLD_FUZZ "Build the fuzzer, which needs clang" OFF)
-option(BITFOLD_PYTHON "Build the Python module, as pip does" ${SKBUILD})
+option(BITFOLD_PYTHON "Build the Python module, as pip does" OFF)
 
 # Contraction into fused multiply-adds would let results differ between instruction sets.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -ffunction-sections)
