@@ -17,6 +17,7 @@ constexpr float kTightness = 0.5F;
 constexpr float kFreeTightness = 0.8F;
 // New data passes the extremes of n rows by about this share, over the square root of n.
 constexpr float kHeadroom = 3.0F;
+constexpr float kAveragedHeadroom = 1.25F;
 
 // In dB. Below the first, a Dense layer turns Hybrid if that is better by the margin; below the second, any layer stops
 // rounding its input.
@@ -42,6 +43,38 @@ Range bounds_of(const Node& node) {
   const bool unit = kind == op::ActivationKind::Sigmoid || kind == op::ActivationKind::HardSigmoid ||
                     kind == op::ActivationKind::Tanh || (node.as<op::SoftmaxT>() && !node.as<op::SoftmaxT>()->log);
   return unit ? Range{-1, 1} : Range{-INFINITY, INFINITY};
+}
+
+// Past these inputs, a node's result no longer changes by enough to see in 8 bits. `node` may be null.
+Range telling_inputs(const Node* node) {
+  const auto* activate = node != nullptr ? node->as<op::ActivateT>() : nullptr;
+  if (activate == nullptr) return {-INFINITY, INFINITY};
+  const float alpha = activate->alpha;
+  const bool ramp = alpha > 0 && activate->beta >= 0 && activate->beta <= 1;
+  using enum op::ActivationKind;
+  if (activate->kind == Relu) return {0, INFINITY};
+  if (activate->kind == HardSwish && ramp) return {-activate->beta / alpha, INFINITY};
+  if (activate->kind == HardSigmoid && ramp) return {-activate->beta / alpha, (1 - activate->beta) / alpha};
+  if (activate->kind == Swish && alpha > 0) return {-9 / alpha, INFINITY};
+  if (activate->kind == Gelu || activate->kind == GeluTanh) return {-4, INFINITY};
+  return {-INFINITY, INFINITY};
+}
+
+// The range with the least error after the tensor's only reader, which may be null.
+Range range_for_reader(Histogram histogram, const Node* reader, bool feeds_layer) {
+  const auto* pool = reader != nullptr ? reader->as<op::PoolT>() : nullptr;
+  // A mean averages rounding away, but not clipping. And among a model's results, the largest matter most.
+  if (pool != nullptr && pool->kind == op::PoolKind::Average && pool->extent == op::PoolExtent::Global) {
+    return {histogram.range.min * kAveragedHeadroom, histogram.range.max * kAveragedHeadroom};
+  }
+  if (!feeds_layer) return histogram.range;
+  const auto* activate = reader != nullptr ? reader->as<op::ActivateT>() : nullptr;
+  if (activate != nullptr && activate->kind == op::ActivationKind::LeakyRelu) {
+    for (double& count : std::span(histogram.counts).first(static_cast<size_t>(histogram.bin_of(0)))) {
+      count *= activate->alpha * activate->alpha;
+    }
+  }
+  return calibrate(histogram, CalibrationMethod::LeastSquares, 100);
 }
 
 std::vector<float> coarse_histogram(const Histogram& histogram) {
@@ -166,10 +199,13 @@ Statistics Calibrator::measure(ValueId id, const Activations& floats) const {
 // Widens the channels' ranges too, if there were few rows.
 Range Calibrator::whole_range(ValueId id, Statistics& statistics) const {
   const Precision& asked = precision(id);
-  const Range range =
-      quantizer::calibrate(statistics.histogram, asked.calibration.value_or(CalibrationMethod::LeastSquares),
-                           asked.percentile.value_or(kDefaultPercentile));
-  if (asked.calibration) return range;
+  if (asked.calibration) {
+    return quantizer::calibrate(statistics.histogram, *asked.calibration,
+                                asked.percentile.value_or(kDefaultPercentile));
+  }
+  const int reader = per_channel(id) ? Topology::kNoNode : topology_.only_reader(id);
+  const Node* next = reader == Topology::kNoNode ? nullptr : &graph_.nodes[static_cast<size_t>(reader)];
+  const Range range = range_for_reader(statistics.histogram, next, demand(id).feeds_layer || per_channel(id));
   const int producer = topology_.producer(id);
   const Range bounds = producer == Topology::kNoNode ? Range{-INFINITY, INFINITY}
                                                      : bounds_of(graph_.nodes[static_cast<size_t>(producer)]);
@@ -178,7 +214,9 @@ Range Calibrator::whole_range(ValueId id, Statistics& statistics) const {
     return hull(own, {std::max(own.min * factor, bounds.min), std::min(own.max * factor, bounds.max)});
   };
   for (Range& channel : statistics.channels) channel = widened(channel, statistics.rows);
-  return widened(range, statistics.rows * std::min<int64_t>(std::ssize(statistics.channels), 8));
+  const Range wide = widened(range, statistics.rows * std::min<int64_t>(std::ssize(statistics.channels), 8));
+  const Range telling = telling_inputs(next);
+  return {std::max({wide.min, bounds.min, telling.min}), std::min({wide.max, bounds.max, telling.max})};
 }
 
 Calibrated Calibrator::calibrate(ValueId id, const Activations& floats) const {

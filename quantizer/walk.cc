@@ -16,8 +16,10 @@ struct Budget {
   int64_t rows_per_input;
 };
 
-Budget budget_for(const Settings& settings, bool narrow) {
+// So do activations with one scale per tensor (`coarse`), which leave the refit more to repair.
+Budget budget_for(const Settings& settings, bool narrow, bool coarse) {
   Budget budget{32, 256, 1536, 16};
+  if (coarse) budget = {96, 256, 6144, 24};
   if (narrow) budget = {128, 512, 4096, 32};
   if (settings.effort == Effort::Fast) budget = narrow ? Budget{32, 128, 1024, 8} : Budget{16, 64, 256, 4};
   if (settings.effort == Effort::Max) budget = {512, 2048, 16384, 64};
@@ -63,6 +65,7 @@ class Walk {
 
  private:
   const Demand& demand(ValueId id) const { return demands_[static_cast<size_t>(id)]; }
+  bool coarse() const { return mode_ == Mode::Static && !target_.per_channel_activations; }
   bool follows() const { return actuals_.samples() > 0; }
   bool fits() const { return floats_.samples() > 0 && !settings_.round_to_nearest; }
 
@@ -70,7 +73,8 @@ class Walk {
     const auto any_plan = [&](const auto& test) { return std::ranges::any_of(plans_, test); };
     const bool any_static = any_plan([](const LayerPlan& plan) { return plan.mode == Mode::Static; });
     if (settings_.round_to_nearest && !any_static) return;
-    const Budget budget = budget_for(settings_, any_plan([](const LayerPlan& plan) { return plan.bits < 7; }));
+    const Budget budget =
+        budget_for(settings_, any_plan([](const LayerPlan& plan) { return plan.bits < 7; }), coarse());
     const Batch batch = load_batch(source_, calibration, budget.samples, budget.most_samples, settings_.memory_limit);
     result_.fitted_samples = batch.indices;
     if (any_static && !target_.per_channel_activations) calibrator_.share_ranges(batch);
@@ -222,7 +226,7 @@ class Walk {
       data.actual_residual = observe(actuals_, graph_, residual);
     }
     const Shape& shape = problem.weights.shape();
-    const Budget budget = budget_for(settings_, plan.bits < 7);
+    const Budget budget = budget_for(settings_, plan.bits < 7, coarse());
     const int64_t rows = std::max(budget.least_rows, budget.rows_per_input * problem.weights.size() / shape[0]);
     problem.moments = measure_moments(conv, problem.weights, data, rows, follows() && !plan.shared);
     if (problem.format.lane_channels > 0 && conv.form != op::ConvForm::Dense &&
