@@ -54,11 +54,13 @@ class OnnxLayerTranslator {
 
   std::string float_product() {
     const std::string x = to_.read_for_float(x_);
-    if (packed_ != nullptr && conv_.form == op::ConvForm::Dense && to_.dialect.onnxruntime && !to_.is_table(weights_) &&
-        fits_matmul_n_bits(*packed_)) {
+    if (packed_ == nullptr || conv_.form != op::ConvForm::Dense || !to_.dialect.onnxruntime) return multiply(x, false);
+    if (fits_matmul_n_bits(*packed_) && !to_.is_table(weights_)) {
       return plus_bias(onnx_matmul_n_bits(to_, x, weights_, conv_.arithmetic == op::Arithmetic::Hybrid));
     }
-    return multiply(x, false);
+    if (packed_->bits <= 4 && packed_->blocks() > 1 && !to_.is_table(weights_)) return multiply(x, false);
+    // ONNX Runtime folds this at load. After DequantizeLinear it would choose a kernel that rounds x.
+    return plus_bias(writer_.add("MatMul", {x, writer_.add("Transpose", {onnx_table_rows(to_, weights_)})}));
   }
 
   std::string static_product() {

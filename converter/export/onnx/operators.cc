@@ -133,7 +133,7 @@ std::string pad(OnnxTranslator& to, const Node& node) {
 std::string gather(OnnxTranslator& to, const Node& node) {
   const int64_t axis = node.as<op::GatherT>()->axis;
   if (to.graph[node.input(0)].packed && axis == 0 && to.rank(node.input(0)) == 2) {
-    return onnx_gathered_rows(to, node.input(0), to.read(node.input(1)));
+    return onnx_table_rows(to, node.input(0), to.read(node.input(1)));
   }
   return to.writer.add("Gather", to.read_all(node), {{"axis", axis}});
 }

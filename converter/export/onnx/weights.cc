@@ -72,6 +72,26 @@ std::string codes_in_shape(OnnxTranslator& to, ValueId weights, const Shape& sha
       weights, role, [&] { return lazy_codes(packed, shape, order); }, bits);
 }
 
+// A matrix with `stride` columns: each row's codes plus `shift`, and then zeros.
+Tensor widened_rows(const Tensor& codes, int64_t stride, int shift) {
+  const int64_t columns = codes.size() / codes.shape()[0];
+  Tensor wide = Tensor::zeros(DType::I8, {codes.shape()[0], stride});
+  for (int64_t row = 0; row < codes.shape()[0]; ++row) {
+    const int8_t* first = codes.data<int8_t>() + row * columns;
+    std::transform(first, first + columns, wide.data<uint8_t>() + row * stride,
+                   [shift](int8_t code) { return static_cast<uint8_t>(code + shift); });
+  }
+  return wide;
+}
+
+std::string codes_in_whole_blocks(OnnxTranslator& to, ValueId weights, int bits) {
+  const Packed& packed = to.graph[weights].packed;
+  const Shape shape{packed->rows(), packed->blocks() * packed->block_channels() * packed->taps()};
+  const Constant codes(DType::I8, shape, [=] { return widened_rows(unpacked_codes(*packed), shape[1], 0); });
+  return to.derived(
+      weights, "whole_blocks", [&] { return codes; }, bits);
+}
+
 // MatMulNBits takes blocks of 16 to 256, in powers of two. A longer block is several of those with the same scale.
 int64_t n_bits_block(const WeightGrid& grid) {
   for (int64_t block = 256; block >= 16; block /= 2) {
@@ -86,14 +106,8 @@ int n_bits_width(const WeightGrid& grid) { return grid.bits <= 2 ? 2 : grid.bits
 
 // Signed codes as MatMulNBits has them: unsigned, and in rows of `stride`.
 Tensor n_bits_bytes(const Tensor& codes, int64_t stride, int bits) {
-  const int64_t columns = codes.shape()[1];
-  Tensor padded = Tensor::zeros(DType::U8, {codes.shape()[0], stride});
-  for (int64_t row = 0; row < codes.shape()[0]; ++row) {
-    const int8_t* first = codes.data<int8_t>() + row * columns;
-    std::transform(first, first + columns, padded.data<uint8_t>() + row * stride,
-                   [bits](int8_t code) { return static_cast<uint8_t>(code + (1 << (bits - 1))); });
-  }
-  return pack_narrow_integers(padded, bits);
+  const Tensor bytes = pack_narrow_integers(widened_rows(codes, stride, 1 << (bits - 1)), bits);
+  return Tensor::copy_of(DType::U8, {bytes.size()}, bytes.bytes());
 }
 
 // A [rows, blocks] table with an entry for each `block` channels.
@@ -128,9 +142,12 @@ std::string onnx_real_weights(OnnxTranslator& to, ValueId weights, WeightOrder o
   const bool swap_later = order == WeightOrder::Swapped && as_matrix;
   if (swap_later) order = WeightOrder::Ours;
 
+  // OpenVINO takes no short last block.
+  const bool padded = !to.dialect.onnxruntime && grid.channels() % grid.block_channels() != 0;
   const Shape table = blocked ? Shape{grid.rows(), grid.blocks()} : Shape{grid.rows()};
   OnnxWriter::Names inputs = {
-      codes_in_shape(to, weights, as_matrix ? Shape{grid.rows(), grid.row_size()} : grid.shape, order, bits),
+      padded ? codes_in_whole_blocks(to, weights, bits)
+             : codes_in_shape(to, weights, as_matrix ? Shape{grid.rows(), grid.row_size()} : grid.shape, order, bits),
       to.derived(weights, "scales", [&] { return Constant(Tensor::of(table, grid.scales)); })};
   if (zero_points && !(blocked && grid.symmetric())) {
     inputs.push_back(writer.constant(Constant(Tensor::of(table, *zero_points)), "zero_points", bits));
@@ -141,6 +158,7 @@ std::string onnx_real_weights(OnnxTranslator& to, ValueId weights, WeightOrder o
     attributes.push_back({"block_size", grid.block_channels() * grid.taps()});
   }
   std::string real = writer.add("DequantizeLinear", inputs, attributes);
+  if (padded) real = writer.add("Slice", {real, writer.ints({0}), writer.ints({grid.row_size()}), writer.ints({1})});
   if (!zero_points) {
     real =
         writer.add("Add", {real, spread_over_blocks(to, weights, block_table(to, weights, "offsets", grid.offsets))});
@@ -149,13 +167,16 @@ std::string onnx_real_weights(OnnxTranslator& to, ValueId weights, WeightOrder o
   return swap_later ? swap_first_axes(writer, real, grid.shape.size()) : real;
 }
 
-std::string onnx_gathered_rows(OnnxTranslator& to, ValueId table, const std::string& indices) {
+std::string onnx_table_rows(OnnxTranslator& to, ValueId table, const std::string& indices) {
   OnnxWriter& writer = to.writer;
   const PackedWeights& grid = *to.graph[table].packed;
-  const auto entries = [&](std::string_view role, const std::vector<float>& values) {
-    return spread_over_blocks(to, table, writer.add("Gather", {block_table(to, table, role, values), indices}));
+  const auto rows = [&](const std::string& all) {
+    return indices.empty() ? all : writer.add("Gather", {all, indices});
   };
-  const std::string codes = writer.add("Gather", {onnx_weight_codes(to, table, WeightOrder::Ours), indices});
+  const auto entries = [&](std::string_view role, const std::vector<float>& values) {
+    return spread_over_blocks(to, table, rows(block_table(to, table, role, values)));
+  };
+  const std::string codes = rows(onnx_weight_codes(to, table, WeightOrder::Ours));
   const std::string floats = writer.add("Cast", {codes}, {{"to", int64_t{onnx_type_of(DType::F32).code}}});
   const std::string scaled = writer.add("Mul", {floats, entries("row_scales", grid.scales)});
   return grid.symmetric() ? scaled : writer.add("Add", {scaled, entries("offsets", grid.offsets)});

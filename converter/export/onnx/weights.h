@@ -18,8 +18,8 @@ std::string onnx_weight_codes(OnnxTranslator& to, ValueId weights, WeightOrder o
 std::string onnx_real_weights(OnnxTranslator& to, ValueId weights, WeightOrder order = WeightOrder::Ours,
                               bool for_integer_kernel = false);
 
-// The real values of some rows of a table.
-std::string onnx_gathered_rows(OnnxTranslator& to, ValueId table, const std::string& indices);
+// The real values of some rows of a matrix, or of all, by plain arithmetic on int8 codes.
+std::string onnx_table_rows(OnnxTranslator& to, ValueId table, const std::string& indices = {});
 
 // Whether MatMulNBits can hold the grid.
 bool fits_matmul_n_bits(const WeightGrid& grid);
