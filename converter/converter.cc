@@ -89,7 +89,7 @@ Graph read_model(const fs::path& path, const ReadOptions& options) {
   require(options.name_map.empty() || !options.checkpoint.empty(), "a name map needs --checkpoint");
   return with_importer(path, [&](const Importer& importer, const ModelFile& file) {
     const auto read = [&](const ParameterHook& hook) {
-      return importer.read(file, {.log = options.log, .on_parameter = hook});
+      return importer.read(file, {.log = options.log, .outputs = options.outputs, .on_parameter = hook});
     };
     const bool is_paddle = &importer == &paddle_importer() || &importer == &paddle_pir_importer();
     Graph graph = options.checkpoint.empty()

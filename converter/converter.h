@@ -22,6 +22,8 @@ struct ReadOptions {
   std::filesystem::path name_map;    // says which of the checkpoint's tensors fills which parameter
   // Hears what the user should know, a line at a time, such as how parameters were matched. May be empty.
   std::function<void(const std::string&)> log;
+  // The tensors at which the caller will cut. An importer may stop there, and so pass over a head that it cannot read.
+  std::vector<std::string> outputs;
   ParameterHook on_parameter;  // how a checkpoint reaches the importers; callers leave it empty
 };
 

@@ -31,6 +31,7 @@ std::vector<std::string> tensor_names(const Graph& graph, const std::vector<std:
 
 Graph read_and_cut(const Job& job, const fs::path& path, ReadOptions options) {
   options.log = [&](const std::string& line) { tell(job, line); };
+  options.outputs = job.cut_outputs;
   Graph graph = read_model(path, options);
   in_context(path.string(), [&] {
     // A shape may be for an input of the whole model, or for one that the cut makes.

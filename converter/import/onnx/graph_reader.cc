@@ -1,6 +1,7 @@
 #include "converter/import/onnx/graph_reader.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "graph/limits.h"
 #include "graph/topology.h"
@@ -21,11 +22,13 @@ void add_names_read(const onnx::Node& node, std::vector<std::string_view>& names
 }
 
 // The format asks for sorted nodes, but tools that edit graphs break that and runtimes forgive it.
-std::vector<int> producers_first(const google::protobuf::RepeatedPtrField<onnx::Node>& nodes) {
-  std::unordered_map<std::string_view, int> unplaced;  // by each name that they produce
+// Gives the nodes that `wanted` needs, or all if it is empty.
+std::vector<int> producers_first(const google::protobuf::RepeatedPtrField<onnx::Node>& nodes,
+                                 const std::vector<std::string>& wanted) {
+  std::unordered_map<std::string_view, int> producers;  // by each name that they produce
   for (int index = 0; index < nodes.size(); ++index) {
     for (const std::string& name : nodes[index].outputs()) {
-      require(name.empty() || unplaced.try_emplace(name, index).second, "'{}' is the output of two nodes", name);
+      require(name.empty() || producers.try_emplace(name, index).second, "'{}' is the output of two nodes", name);
     }
   }
   struct Visit {
@@ -41,16 +44,19 @@ std::vector<int> producers_first(const google::protobuf::RepeatedPtrField<onnx::
     add_names_read(nodes[index], stack.back().reads);
   };
   std::vector<int> order;
-  for (int root = 0; root < nodes.size(); ++root) {
+  std::vector<int> roots(wanted.empty() ? visited.size() : 0);
+  std::iota(roots.begin(), roots.end(), 0);
+  for (const std::string& name : wanted) roots.push_back(producers.at(name));
+  for (const int root : roots) {
     for (visit(root); !stack.empty();) {
       if (stack.back().reads.empty()) {
         order.push_back(stack.back().node);
         stack.pop_back();
         continue;
       }
-      const auto producer = unplaced.find(stack.back().reads.back());
+      const auto producer = producers.find(stack.back().reads.back());
       stack.back().reads.pop_back();
-      if (producer != unplaced.end()) visit(producer->second);
+      if (producer != producers.end()) visit(producer->second);
     }
   }
   return order;
@@ -108,13 +114,29 @@ OnnxGraphReader::OnnxGraphReader(OnnxFile& file) : file_(file) {
   }
 }
 
-Graph OnnxGraphReader::read() {
+Graph OnnxGraphReader::read(const std::vector<std::string>& outputs) {
   const onnx::Graph& graph = file_.model().graph();
   require(graph.outputs_size() > 0, "the model has no outputs");
   read_initializers(graph);
   for (const onnx::Declaration& input : graph.inputs()) read_input(input);
-  read_nodes(graph.nodes());
-  for (const onnx::Declaration& output : graph.outputs()) read_output(output);
+  const auto is_computed = [&](const std::string& name) {
+    return !name.empty() && std::any_of(graph.nodes().begin(), graph.nodes().end(), [&](const onnx::Node& node) {
+      return std::find(node.outputs().begin(), node.outputs().end(), name) != node.outputs().end();
+    });
+  };
+  if (!outputs.empty() && std::ranges::all_of(outputs, is_computed)) {
+    read_nodes(graph.nodes(), outputs);
+    for (const std::string& name : outputs) {
+      const auto declared = std::find_if(graph.outputs().begin(), graph.outputs().end(),
+                                         [&](const onnx::Declaration& output) { return output.name() == name; });
+      onnx::Declaration output = declared != graph.outputs().end() ? *declared : onnx::Declaration();
+      output.set_name(name);
+      read_output(output);
+    }
+  } else {
+    read_nodes(graph.nodes());
+    for (const onnx::Declaration& output : graph.outputs()) read_output(output);
+  }
   Graph result = build.finish();
   prune(result);
   return result;
@@ -161,10 +183,10 @@ void OnnxGraphReader::read_output(const onnx::Declaration& output) {
   if (value.dim_names.empty() && value.shape && value.shape->size() == names.size()) value.dim_names = std::move(names);
 }
 
-void OnnxGraphReader::read_nodes(const Nodes& nodes) {
+void OnnxGraphReader::read_nodes(const Nodes& nodes, const std::vector<std::string>& wanted) {
   nodes_read_ += static_cast<size_t>(nodes.size());
   require(nodes_read_ <= limits::kNodes, "the graph has more than the limit of {} nodes", limits::kNodes);
-  for (const int index : producers_first(nodes)) read_node(nodes[index]);
+  for (const int index : producers_first(nodes, wanted)) read_node(nodes[index]);
 }
 
 void OnnxGraphReader::read_node(const onnx::Node& node) {

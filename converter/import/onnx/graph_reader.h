@@ -19,7 +19,8 @@ class OnnxGraphReader {
  public:
   explicit OnnxGraphReader(OnnxFile& file);
 
-  Graph read();
+  // If nodes compute all of `outputs`, the graph ends there instead of at the model's own outputs.
+  Graph read(const std::vector<std::string>& outputs);
 
   Builder build;
   OnnxFacts facts;
@@ -49,7 +50,7 @@ class OnnxGraphReader {
   void read_initializers(const onnx::Graph& graph);
   void read_input(const onnx::Declaration& input);
   void read_output(const onnx::Declaration& output);
-  void read_nodes(const Nodes& nodes);
+  void read_nodes(const Nodes& nodes, const std::vector<std::string>& wanted = {});
   void read_node(const onnx::Node& node);
   std::vector<ValueId> translate(const onnx::Node& node, const std::string& type);
   std::vector<ValueId> call(const onnx::Function& function, const onnx::Node& node);

@@ -32,7 +32,7 @@ Graph read_onnx(const ModelFile& main_file, const ReadOptions& options) {
   OnnxFile file(main_file);
   OnnxGraphReader reader(file);
   reader.build.on_parameter = options.on_parameter;
-  return reader.read();
+  return reader.read(options.outputs);
 }
 
 ListedTensor listed_declaration(const onnx::Declaration& declaration) {

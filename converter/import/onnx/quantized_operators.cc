@@ -32,7 +32,9 @@ ValueId spread(OnnxLayer& layer, ValueId parameter, ValueId x, const OnnxScaling
     const ValueId positions = build.add(op::RangeT{}, {build.integer(0), length, build.integer(1)});
     return build.gather(parameter, build.divide(positions, build.integer(scaling.block)), scaling.axis);
   }
-  if (shape == Shape{} || shape == Shape{1}) return build.reshape_to(parameter, {});
+  // With one scale the axis means nothing, and its default may lie outside x.
+  const bool lacks_axis = layer.rank(x) >= 0 && scaling.axis >= layer.rank(x);
+  if (shape == Shape{} || shape == Shape{1} || lacks_axis) return build.reshape_to(parameter, {});
   if (scaling.axis == -1) return parameter;
   Ints along_axis(layer.known_rank(x), 1);
   along_axis[resolve_axis(scaling.axis, along_axis.size())] = -1;
