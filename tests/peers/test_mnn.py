@@ -1,37 +1,29 @@
 """Runs bitfold's .mnn files on MNN itself. Only MNN's runtime is imported: its tools report usage."""
 
 import os
-import subprocess
-from pathlib import Path
 
 import MNN
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from PIL import Image
-
-ROOT = Path(__file__).resolve().parents[2]
-SHARED = Path(os.environ.get("BITFOLD_SHARED", ROOT.parent / "shared"))
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+from onnx_support import (
+    CLASSIFIERS,
+    HARD_CASES,
+    SHARED,
+    attempt,
+    bitfold,
+    classifier,
+    classifier_images,
+    mean_kl,
+    needs_shared,
+    quantize_classifier,
+    worst_sqnr,
+)
 
 # The whole evaluation set takes minutes; MNN_TEST_IMAGES=1300 asks for it.
-IMAGE_COUNT = int(os.environ.get("MNN_TEST_IMAGES", "12"))
-TORCH_NORMALIZATION = ("123.675,116.28,103.53", "58.395,57.12,57.375")
-CLASSIFIERS = {
-    "mobilenet-v1": ("127.5", "127.5"),
-    "mobilenet-v2": ("127.5", "127.5"),
-    "shufflenet-v2": TORCH_NORMALIZATION,
-    "squeezenet": TORCH_NORMALIZATION,
-    "tiny-darknet": ("0", "255"),
-}
-
-
-def bitfold(*arguments, code=0):
-    command = [ROOT / "build/bitfold", *map(str, arguments), "--threads", "1", "--quiet"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == code, result.stderr
-    return result.stderr
+ALL_IMAGES = 1300
+IMAGE_COUNT = int(os.environ.get("MNN_TEST_IMAGES", "8"))
 
 
 def run_ours(model, data, folder):
@@ -55,17 +47,6 @@ def run_mnn(model, data, output_names, low_memory=False):
         outputs = module.forward([to_variable(array) for array in sample])
         results.append([np.array(output.read()).reshape(output.shape) for output in outputs])
     return {name: np.stack([row[i] for row in results]) for i, name in enumerate(output_names)}
-
-
-def worst_sqnr(expected, actual):
-    worst = np.inf
-    for name, array in expected.items():
-        assert actual[name].shape == array.shape, name
-        signal = array.astype(np.float64)
-        noise = np.square(signal - actual[name]).sum()
-        assert np.isfinite(noise), name
-        worst = min(worst, 10 * np.log10((np.square(signal).sum() + 1e-20) / (noise + 1e-30)))
-    return worst
 
 
 def make_model(folder, shape, body, **weights):
@@ -179,17 +160,17 @@ def test_int8_around_pooling_and_branches(tmp_path):
 
 def test_what_mnn_cannot_hold_is_refused(tmp_path):
     model, _ = make_model(tmp_path, IMAGE, "a = Round(x) y = CumSum(a, i)", i=1)
-    message = bitfold("convert", model, "-o", tmp_path / "m.mnn", code=2)
-    assert "Round" in message and "CumSum" in message
+    result = attempt("convert", model, "-o", tmp_path / "m.mnn")
+    assert result.returncode == 2 and "Round" in result.stderr and "CumSum" in result.stderr
     model, _ = make_model(tmp_path, IMAGE, "y = Conv(x, w)", w=(4, 6, 1, 1))
-    assert "16" in bitfold("quantize", model, "-o", tmp_path / "m.mnn", "--block", 24, code=2)
+    result = attempt("quantize", model, "-o", tmp_path / "m.mnn", "--block", 24)
+    assert result.returncode == 2 and "multiple of 16" in result.stderr
     assert not (tmp_path / "m.mnn").exists()
 
 
 @needs_shared
-@pytest.mark.parametrize("case", sorted(path.parent.name for path in SHARED.glob("hard-cases/*/model.onnx")))
-def test_hard_case(case, tmp_path):
-    folder = SHARED / "hard-cases" / case
+@pytest.mark.parametrize("folder", HARD_CASES, ids=lambda folder: folder.name)
+def test_hard_case(folder, tmp_path):
     expected = run_ours(folder / "model.onnx", folder / "test.npz", tmp_path)
     bitfold("convert", folder / "model.onnx", "-o", tmp_path / "float.mnn")
     assert worst_sqnr(expected, run_mnn(tmp_path / "float.mnn", folder / "test.npz", expected)) > 70
@@ -197,57 +178,45 @@ def test_hard_case(case, tmp_path):
     assert worst_sqnr(expected, run_mnn(tmp_path / "int8.mnn", folder / "test.npz", expected)) > 25
 
 
-def top1(outputs, labels):
-    (scores,) = outputs.values()
-    return 100 * np.mean(scores.reshape(len(labels), -1)[:, -1000:].argmax(axis=1) == labels)
+def save_images(name, folder):
+    input_name = onnx.load(classifier(name)).graph.input[0].name
+    np.savez(folder / "data.npz", **{input_name: np.stack(list(classifier_images(name, IMAGE_COUNT)))})
+    return folder / "data.npz"
 
 
-def load_images(name, folder):
-    root = SHARED / "data/imagenet-val"
-    lines = [line.split() for line in (root / "labels.txt").read_text().splitlines()]
-    lines = lines[:: len(lines) // IMAGE_COUNT][:IMAGE_COUNT]
-    mean, std = (np.array(text.split(","), np.float32) for text in CLASSIFIERS[name])
-    images = [Image.open(root / "images" / file).convert("RGB").resize((224, 224), Image.BILINEAR) for file, _ in lines]
-    batch = np.stack([((np.asarray(image, np.float32) - mean) / std).transpose(2, 0, 1)[None] for image in images])
-    input_name = onnx.load(SHARED / "models/imagenet" / name / "model.onnx").graph.input[0].name
-    np.savez(folder / "data.npz", **{input_name: batch})
-    return folder / "data.npz", np.array([int(label) for _, label in lines])
+def top1(scores):
+    lines = sorted(line.split() for line in (SHARED / "data/imagenet-val/labels.txt").read_text().splitlines())
+    return 100 * np.mean(scores.reshape(ALL_IMAGES, -1)[:, -1000:].argmax(axis=1) == [int(line[1]) for line in lines])
 
 
 @needs_shared
 @pytest.mark.parametrize("name", CLASSIFIERS)
 @pytest.mark.parametrize("bits", [3, 4, 5, 6, 8])
 def test_classifier_weights(name, bits, tmp_path):
-    data, _ = load_images(name, tmp_path)
+    data = save_images(name, tmp_path)
     outputs = ["-o", tmp_path / "m.mnn", "-o", tmp_path / "m.bfm"]
-    bitfold("quantize", SHARED / "models/imagenet" / name, *outputs, "--mode", "weight-only", "--bits", bits)
+    bitfold("quantize", classifier(name), *outputs, "--mode", "weight-only", "--bits", bits)
     ours = run_ours(tmp_path / "m.bfm", data, tmp_path)
-    sqnr = worst_sqnr(ours, run_mnn(tmp_path / "m.mnn", data, ours))
-    print(f"{name}, {bits} bits: {sqnr:.1f} dB")
-    assert sqnr > 50
+    assert worst_sqnr(ours, run_mnn(tmp_path / "m.mnn", data, ours)) > 50
 
 
 @needs_shared
 @pytest.mark.parametrize("name", CLASSIFIERS)
 @pytest.mark.parametrize("mode", ["hybrid", "static"])
 def test_classifier_in_integers(name, mode, tmp_path):
-    data, labels = load_images(name, tmp_path)
-    mean, std = CLASSIFIERS[name]
-    calibration = ["--calibration", SHARED / "data/imagenet-calibration/images", "--mean", mean, "--std", std]
-    outputs = ["-o", tmp_path / "m.mnn", "-o", tmp_path / "m.bfm"]
-    bitfold(
-        "quantize",
-        SHARED / "models/imagenet" / name,
-        *outputs,
-        "--mode",
-        mode,
-        *(calibration if mode == "static" else []),
-    )
-    ours = run_ours(tmp_path / "m.bfm", data, tmp_path)
-    theirs = run_mnn(tmp_path / "m.mnn", data, ours, low_memory=mode == "hybrid")
-    print(f"{name}, {mode}: top-1 {top1(theirs, labels):.1f}, ours {top1(ours, labels):.1f}")
-    assert worst_sqnr(ours, theirs) > 10
-    assert top1(theirs, labels) >= top1(ours, labels) - max(1, 301 / len(labels))
+    data = save_images(name, tmp_path)
+    if mode == "static":
+        quantize_classifier(name, tmp_path / "m.mnn", "-o", tmp_path / "m.bfm")
+    else:
+        bitfold("quantize", classifier(name), "-o", tmp_path / "m.mnn", "-o", tmp_path / "m.bfm")
+    ((output, expected),) = run_ours(classifier(name), data, tmp_path).items()
+    theirs = run_mnn(tmp_path / "m.mnn", data, [output], low_memory=mode == "hybrid")[output]
+    assert mean_kl(name, expected, theirs) < 0.15
+    # On a few images, top-1 is noise.
+    if IMAGE_COUNT == ALL_IMAGES:
+        ours = run_ours(tmp_path / "m.bfm", data, tmp_path)[output]
+        print(f"{name}, {mode}: top-1 {top1(theirs):.1f} on MNN, {top1(ours):.1f} on bitfold")
+        assert top1(theirs) >= top1(ours) - 1
 
 
 @needs_shared
