@@ -124,13 +124,7 @@ ValueId attention(OnnxLayer& layer) {
     qkv[0] = build.divide(qkv[0], build.unary(op::UnaryKind::Sqrt, build.cast(extent(build, qkv[0], 3), DType::F32)));
   }
   const ValueId mask = attention_mask(layer, qkv[0], qkv[1]);
-  ValueId y = build.add(op::AttentionT{.scale = layer.real("scale", 1)}, {qkv[0], qkv[1], qkv[2], mask});
-  // A query that may see no key gives zeros.
-  if (layer.optional(3) != kNoValue) {
-    const ValueId sees_a_key = build.binary(Binary::Less, build.scalar(-std::numeric_limits<float>::infinity()),
-                                            build.reduce(op::ReduceKind::Max, mask, {-1}, true));
-    y = build.where(sees_a_key, y, build.scalar(0));
-  }
+  const ValueId y = build.add(op::AttentionT{.scale = layer.real("scale", 1)}, {qkv[0], qkv[1], qkv[2], mask});
   return merged ? merge_heads(build, y) : y;
 }
 
