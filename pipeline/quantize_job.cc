@@ -7,6 +7,7 @@
 #include "evaluation/text.h"
 #include "pipeline/job_files.h"
 #include "pipeline/judge.h"
+#include "pipeline/precision_search.h"
 #include "pipeline/recipe.h"
 
 namespace bitfold {
@@ -190,13 +191,29 @@ class QuantizeRun {
     }
   }
 
+  SearchResult fit_model(const Fit& fit) const {
+    const auto progress = [&](std::string_view stage, size_t done, size_t total) {
+      show_progress(job_, stage, done, total);
+    };
+    if (!recipe_.auto_bits) {
+      return {quantize(fit.graph, samples_.fitted(), recipe_.settings, fit.target,
+                       [&](size_t done, size_t total) { progress("Quantizing", done, total); }),
+              recipe_.settings};
+    }
+    const auto file_size = [&](const Graph& graph) {
+      OutputFiles discarded(inputs_);
+      write_model(graph, job_.outputs[fit.outputs[0]], fit.target, discarded);
+      return discarded.size();
+    };
+    const auto compare = [&](const Graph& graph) {
+      return judge_.compare(Session(as_written(graph, fit.target).value_or(graph)));
+    };
+    return search_precision(
+        {fit.graph, samples_.fitted(), recipe_.settings, fit.target, job_.gates, file_size, compare, progress});
+  }
+
   void carry_out(const Fit& fit) {
-    Settings settings = recipe_.settings;
-    require(!recipe_.auto_bits, "--bits auto is not available");
-    const Quantized quantized = in_context(job_.model.string(), [&] {
-      return quantize(fit.graph, samples_.fitted(), settings, fit.target,
-                      [&](size_t done, size_t total) { show_progress(job_, "Quantizing", done, total); });
-    });
+    auto [quantized, settings, search] = in_context(job_.model.string(), [&] { return fit_model(fit); });
     settings.precision.mode = quantized.mode;
     if (!job_.save_recipe.empty() && fit.outputs[0] == 0) notes_.write(job_.save_recipe, recipe_to_json(settings));
     if (!job_.save_ranges.empty()) notes_.write(job_.save_ranges, ranges_to_json(quantized.tensors));
@@ -205,6 +222,7 @@ class QuantizeRun {
       const Graph graph = target == fit.target ? quantized.graph : optimized_for(job_, quantized.graph, target);
       CandidateReport& candidate = report_.candidates[output];
       candidate = write_output(job_, graph, job_.outputs[output], target, models_);
+      candidate.search = search;
       judge_.examine(as_written(graph, target).value_or(graph), candidate);
     }
   }

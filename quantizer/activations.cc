@@ -115,7 +115,17 @@ Tensor without_padding(const Tensor& matrix, const std::vector<bool>& tokens) {
   return kept;
 }
 
+void spread_samples(size_t count, bool large, const std::function<void(size_t)>& work) {
+  if (!large)
+    return parallel_for(static_cast<int64_t>(count), [&](int64_t sample) { work(static_cast<size_t>(sample)); });
+  for (size_t sample = 0; sample < count; ++sample) work(sample);
+}
+
 }  // namespace
+
+void for_each_sample(const Batch& batch, const std::function<void(size_t)>& work) {
+  spread_samples(batch.inputs.size(), batch.large, work);
+}
 
 Batch load_batch(const Graph& graph, const SampleSource& source, size_t wanted, size_t most, uint64_t memory_limit) {
   require(source.size() > 0, "the calibration data has no samples");
@@ -181,6 +191,13 @@ std::vector<Tensor> Activations::channel_rows(const Graph& graph, ValueId id, Ch
   return result;
 }
 
+std::vector<ValueId> Activations::live_values() const {
+  std::vector<ValueId> ids;
+  for (const auto& entry : tensors_) ids.push_back(entry.first);
+  std::ranges::sort(ids);
+  return ids;
+}
+
 void Activations::release_dead(const Node& node, int index, const Topology& topology) {
   for (const std::vector<ValueId>* ids : {&node.inputs, &node.outputs}) {
     for (const ValueId id : *ids) {
@@ -193,17 +210,12 @@ void Activations::run(const Graph& graph, const Node& node) {
   const std::vector<ValueId> input_ids = variable_inputs(graph, node);
   const Session session(isolate(graph, node), Session::Forms::Stored);
   std::vector<std::vector<Tensor>> results(samples());
-  const auto run_sample = [&](int64_t index) {
-    const auto sample = static_cast<size_t>(index);
+  spread_samples(samples(), large_, [&](size_t sample) {
     std::vector<Tensor> inputs;
+    inputs.reserve(input_ids.size());
     for (const ValueId id : input_ids) inputs.push_back((*this)[id][sample]);
     results[sample] = session.run(inputs);
-  };
-  if (large_) {
-    for (int64_t sample = 0; sample < std::ssize(results); ++sample) run_sample(sample);
-  } else {
-    parallel_for(std::ssize(results), run_sample);
-  }
+  });
   size_t position = 0;
   for (const ValueId id : node.outputs) {
     if (id == kNoValue) continue;

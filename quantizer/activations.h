@@ -28,6 +28,9 @@ struct Batch {
 // would not fit in memory. Fails on NaN.
 Batch load_batch(const Graph& graph, const SampleSource& source, size_t wanted, size_t most, uint64_t memory_limit);
 
+// Calls `work` with each position in the batch, on several threads if there is memory for that.
+void for_each_sample(const Batch& batch, const std::function<void(size_t)>& work);
+
 class Activations {
  public:
   Activations() = default;
@@ -35,6 +38,7 @@ class Activations {
 
   size_t samples() const { return tokens_.size(); }
   bool has(ValueId id) const { return tensors_.contains(id); }
+  std::vector<ValueId> live_values() const;
   // Each sample's tensor, as the runtime stores it.
   const std::vector<Tensor>& operator[](ValueId id) const { return tensors_.at(id); }
 

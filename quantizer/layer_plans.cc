@@ -210,6 +210,30 @@ std::vector<LayerPlan> plan_layers(Graph& graph, const Settings& settings, Mode 
   return plans;
 }
 
+WeightFormat weight_format(const Graph& graph, const Node& node, const LayerPlan& plan, const Settings& settings,
+                           const Target& target) {
+  const Shape& shape = *graph[plan.weights].shape;
+  const Precision& precision = plan.precision;
+  const bool is_static = plan.mode == Mode::Static;
+  // With several filters per channel, runtimes use their dense kernels.
+  const bool depthwise_kernel = is_depthwise(graph, node) && shape[0] == node.as<op::ConvT>()->groups;
+  const bool multiplies_integers = plan.mode != Mode::WeightOnly && !depthwise_kernel;
+  WeightFormat format{.bits = plan.bits, .taps = dim_product(shape, 2, shape.size())};
+  format.block = is_static && !target.blocked_static_weights ? 0 : precision.block.value_or(0);
+  if (format.block >= shape[1]) format.block = 0;
+  // Offsets cost time in integer kernels, and gain little until the codes are few.
+  format.symmetric = precision.symmetric.value_or(plan.bits > (plan.mode == Mode::WeightOnly ? 6 : 3)) ||
+                     (is_static && !target.asymmetric_static_weights);
+  format.integer_zero_points = !format.symmetric && target.integer_zero_points;
+  if (multiplies_integers) format.code_limit = target.dense_code_limit;
+  if (multiplies_integers && target.prefers_lane_budget && format.symmetric && plan.bits == 8) format.lane_channels = 2;
+  // Weights that hold their inputs' scales are too small for fp16.
+  const bool narrow_model = settings.precision.bits.value_or(8) < 8 || plan.bits < 8;
+  format.half_scales = precision.half_scales.value_or(narrow_model && !is_static) && !format.integer_zero_points &&
+                       !(is_static && target.per_channel_activations);
+  return format;
+}
+
 LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan, const Settings& settings,
                           const Target& target) {
   const Value& value = graph[plan.weights];
@@ -223,27 +247,9 @@ LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan,
   require(std::isfinite(largest), "its weights '{}' hold {}", value.name, std::isnan(largest) ? "NaN" : "infinity");
   require(largest < 1e30F, "its weights '{}' reach {}, which is too large to quantize", value.name, largest);
 
-  const bool is_static = plan.mode == Mode::Static;
-  // With several filters per channel, runtimes use their dense kernels.
-  const bool depthwise_kernel = is_depthwise(graph, node) && shape[0] == problem.groups;
-  const bool multiplies_integers = plan.mode != Mode::WeightOnly && !depthwise_kernel;
-  const Precision& precision = plan.precision;
-  WeightFormat& format = problem.format;
-  format.bits = plan.bits;
-  format.taps = dim_product(shape, 2, shape.size());
-  format.block = is_static && !target.blocked_static_weights ? 0 : precision.block.value_or(0);
-  // Offsets cost time in integer kernels, and gain little until the codes are few.
-  format.symmetric = precision.symmetric.value_or(plan.bits > (plan.mode == Mode::WeightOnly ? 6 : 3)) ||
-                     (is_static && !target.asymmetric_static_weights);
-  format.integer_zero_points = !format.symmetric && target.integer_zero_points;
-  if (multiplies_integers) format.code_limit = target.dense_code_limit;
-  if (multiplies_integers && target.prefers_lane_budget && format.symmetric && plan.bits == 8) format.lane_channels = 2;
-
-  const bool narrow_model = settings.precision.bits.value_or(8) < 8 || plan.bits < 8;
-  const bool half_suffices = largest < 3e4F && largest > std::ldexp(1.0F, plan.bits - 17);
-  format.half_scales = precision.half_scales.value_or(narrow_model && !is_static) && half_suffices &&
-                       !format.integer_zero_points && !(is_static && target.per_channel_activations);
-  if (precision.half_scales.value_or(false) && !format.half_scales) plan.add_note("its scales need fp32");
+  WeightFormat& format = problem.format = weight_format(graph, node, plan, settings, target);
+  format.half_scales &= largest < 3e4F && largest > std::ldexp(1.0F, plan.bits - 17);
+  if (plan.precision.half_scales.value_or(false) && !format.half_scales) plan.add_note("its scales need fp32");
 
   const size_t ranges = value.trained_ranges.size();
   if (format.block == 0 && (ranges == 1 || ranges == static_cast<size_t>(shape[0]))) {

@@ -38,6 +38,9 @@ LayerPlan plan_layer(const Graph& graph, const Node& node, const Settings& setti
 // One plan for each top-level node. Weights that some readers need in float are given a second value.
 std::vector<LayerPlan> plan_layers(Graph& graph, const Settings& settings, Mode model_mode, const Target& target);
 
+WeightFormat weight_format(const Graph& graph, const Node& node, const LayerPlan& plan, const Settings& settings,
+                           const Target& target);
+
 // The format and the search for a planned layer, with no moments yet. Fails on weights that are not finite.
 LayerProblem pose_problem(const Graph& graph, const Node& node, LayerPlan& plan, const Settings& settings,
                           const Target& target);
