@@ -19,10 +19,15 @@ constexpr int64_t kPlainPanelWidth = 32;
 
 // The covariance's diagonal is raised by a share of its mean, and by more when there were few patches per input.
 constexpr float kDamping = 0.003F;
-constexpr float kScarceDamping = 1.0F;
-constexpr float kScarceOwnDamping = 2.0F;
+constexpr float kScarceDamping = 0.5F;
+constexpr float kScarceOwnDamping = 1.0F;
 // A channel that never varied may still do so by this share of its square.
 constexpr float kMeanDamping = 0.0001F;
+
+// Chance alone makes the patches seem to explain some of the error, and a fit to that would add error of a harmful
+// kind: the same at every position. So only what exceeds this many times the chance level is believed.
+constexpr float kRefitChance = 1.5F;
+constexpr float kBiasChance = 2;
 
 // Compensation spreads the weights, so the best span is often wider than the best one for nearest codes.
 constexpr std::array<float, 8> kStretches = {1.0F, 1.08F, 1.16F, 0.93F, 1.04F, 1.25F, 1.12F, 0.97F};
@@ -33,6 +38,8 @@ struct GroupModel {
   std::vector<float> input_scales;   // by panel row
   Curvature curvature;
 };
+
+float believed_share(float seen, float chance) { return seen > chance ? 1 - chance / seen : 0; }
 
 std::vector<float> damped_diagonal(const Moments& moments, const GroupModel& model, float& least) {
   const size_t size = model.patch_index.size();
@@ -72,16 +79,23 @@ Curvature curvature_of(Moments& moments, const GroupModel& model, bool keep_hess
   }
   Matrix covariance = std::move(moments.covariance);
   mirror_lower_triangle(covariance);
+  std::vector<float> variances(order.size());
   Matrix& hessian = curvature.factor = Matrix(size, size);
   for (size_t i = 0; i < order.size(); ++i) {
     const float* from = covariance[sources[i]];
     float* to = hessian[static_cast<int64_t>(i)];
     for (size_t j = keep_hessian ? 0 : i; j < order.size(); ++j) to[j] = from[sources[j]] * inverses[i] * inverses[j];
+    variances[i] = to[i];
     to[i] = curvature.diagonal[static_cast<size_t>(order[i])];
   }
   covariance = {};
   if (keep_hessian) curvature.hessian = hessian;
   factorize(curvature.factor, least / 2);
+  for (size_t i = 0; i < order.size(); ++i) {
+    const float pivot = hessian[static_cast<int64_t>(i)][i];
+    const float damping = curvature.diagonal[static_cast<size_t>(order[i])] - variances[i];
+    curvature.freedom += std::max(1 - damping / (pivot * pivot), 0.0F);
+  }
   return curvature;
 }
 
@@ -102,7 +116,7 @@ class LayerFitter {
   FittedLayer fit() {
     const int64_t groups = fitted() || !problem_.input_scales.empty() ? problem_.groups : 1;
     const int64_t outputs = grid_.rows() / groups;
-    const int64_t panels = ceil_div(outputs, fitted() ? kFittedPanelWidth : kPlainPanelWidth);
+    const int64_t panels = ceil_div(outputs, compensates() ? kFittedPanelWidth : kPlainPanelWidth);
     const int64_t width = round_up(ceil_div(outputs, panels), kPlainPanelWidth);
     parallel_for(groups, [&](int64_t group) {
       const GroupModel model = model_of(group);
@@ -118,6 +132,8 @@ class LayerFitter {
  private:
   bool fitted() const { return !problem_.moments.empty(); }
 
+  bool compensates() const { return fitted() && problem_.moments[0].covariance.rows > 0; }
+
   GroupModel model_of(int64_t group) {
     GroupModel model{std::vector<int64_t>(static_cast<size_t>(size_)),
                      std::vector<float>(static_cast<size_t>(size_), 1)};
@@ -129,7 +145,7 @@ class LayerFitter {
       model.input_scales[static_cast<size_t>(row)] =
           problem_.input_scales[static_cast<size_t>(group * channels + channel)];
     }
-    if (fitted()) {
+    if (compensates()) {
       model.curvature = curvature_of(problem_.moments[static_cast<size_t>(group)], model, sweeps() > 0);
     }
     return model;
@@ -145,12 +161,11 @@ class LayerFitter {
       const float scale = model.input_scales[static_cast<size_t>(row)];
       std::transform(panel[row], panel[row] + width, panel[row], [&](float weight) { return weight * scale; });
     }
-    if (!fitted())
-      return store(round_to_nearest(panel, grid_of(spans_of(panel, model, output), 1, output), format_), output);
-
-    const Moments& moments = problem_.moments[static_cast<size_t>(group)];
-    const Rounding rounding = best_rounding(refit(panel, model, moments, first), model, output);
-    correct_bias(panel, rounding, model, moments, first, bias_change_.data() + output);
+    const Moments* moments = fitted() ? &problem_.moments[static_cast<size_t>(group)] : nullptr;
+    const Rounding rounding =
+        compensates() ? best_rounding(refit(panel, model, *moments, first), model, output)
+                      : round_to_nearest(panel, grid_of(spans_of(panel, model, output), 1, output), format_);
+    if (fitted()) correct_bias(panel, rounding, model, *moments, first, bias_change_.data() + output);
     store(rounding, output);
   }
 
@@ -165,10 +180,20 @@ class LayerFitter {
       const float inverse = 1 / model.input_scales[row];
       std::transform(cross, cross + panel.columns, change[k], [&](float value) { return value * inverse; });
     }
+    const Matrix cross = change;
     solve(model.curvature.factor, change);
+    Matrix shares(1, panel.columns);
+    float* share = shares[0];
+    for (int64_t k = 0; k < panel.rows; ++k) {
+      for (int64_t i = 0; i < panel.columns; ++i) share[i] += cross[k][i] * change[k][i];
+    }
+    const float chance = kRefitChance * model.curvature.freedom / static_cast<float>(moments.count);
+    for (int64_t i = 0; i < panel.columns; ++i) {
+      share[i] = believed_share(share[i], chance * moments.error_variance[static_cast<size_t>(first + i)]);
+    }
     for (int64_t k = 0; k < panel.rows; ++k) {
       float* row = panel[order[static_cast<size_t>(k)]];
-      std::transform(row, row + panel.columns, change[k], row, std::plus());
+      for (int64_t i = 0; i < panel.columns; ++i) row[i] += share[i] * change[k][i];
     }
     return panel;
   }
@@ -211,7 +236,12 @@ class LayerFitter {
   // Makes the mean output equal the float model's.
   void correct_bias(const Matrix& panel, const Rounding& rounding, const GroupModel& model, const Moments& moments,
                     int64_t first, float* change) const {
-    std::copy_n(moments.error_mean.begin() + first, panel.columns, change);
+    for (int64_t i = 0; i < panel.columns; ++i) {
+      const auto index = static_cast<size_t>(first + i);
+      const float mean = moments.error_mean[index];
+      const float chance = kBiasChance * moments.error_variance[index] / static_cast<float>(moments.count);
+      change[i] = mean * believed_share(mean * mean, chance);
+    }
     for (int64_t row = 0; row < size_; ++row) {
       const auto index = static_cast<size_t>(row);
       const float mean = moments.input_mean[static_cast<size_t>(model.patch_index[index])] / model.input_scales[index];

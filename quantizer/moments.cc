@@ -156,14 +156,15 @@ class Unfolder {
 // mean would be lost in rounding.
 class MomentSums {
  public:
-  MomentSums(const Tensor& weights, const LayerSizes& sizes, bool with_cross)
+  MomentSums(const Tensor& weights, const LayerSizes& sizes, bool with_covariance, bool with_cross)
       : sizes_(sizes),
+        with_covariance_(with_covariance),
         with_cross_(with_cross),
         weights_(weights),
         shift_(1, sizes.groups * sizes.patch()),
         inputs_(shift_),
         missing_(shift_),
-        errors_(1, sizes.groups * sizes.outputs) {
+        errors_(2, sizes.groups * sizes.outputs) {
     const int64_t patch = sizes.patch();
     if (sizes.taps > 1) {
       weights_ = Tensor(DType::F32, weights.shape());
@@ -192,8 +193,13 @@ class MomentSums {
     add_rows(actual, inputs_[0]);
     add_rows(chunk.missing.part(0, 0, chunk.rows, chunk.missing.columns), missing_[0]);
     add_rows(chunk.errors.part(0, 0, chunk.rows, chunk.errors.columns), errors_[0]);
-    if (sizes_.depthwise()) return add_depthwise(chunk);
-    parallel_for(sizes_.groups, [&](int64_t group) { add_group(chunk, group); });
+    if (sizes_.depthwise()) {
+      add_depthwise(chunk);
+    } else if (with_covariance_) {
+      parallel_for(sizes_.groups, [&](int64_t group) { add_group(chunk, group); });
+    }
+    const MatrixView errors = chunk.errors.part(0, 0, chunk.rows, chunk.errors.columns);
+    if (with_cross_) add_column_products(errors, errors, errors_[1]);
   }
 
   std::vector<Moments> finish() {
@@ -206,8 +212,8 @@ class MomentSums {
 
  private:
   Moments empty_moments() const {
-    return {.covariance = {sizes_.patch(), sizes_.patch()},
-            .cross = {with_cross_ ? sizes_.patch() : 0, sizes_.outputs}};
+    const int64_t size = with_covariance_ ? sizes_.patch() : 0;
+    return {.covariance = {size, size}, .cross = {with_cross_ ? size : 0, sizes_.outputs}};
   }
 
   int64_t column(int64_t group, int64_t k) const {
@@ -272,8 +278,13 @@ class MomentSums {
              {.accumulate = true});
     }
     float total = 0;
-    for (float& value : moments.error_mean) total += value *= share;
-    for (int64_t k = 0; k < patch; ++k) {
+    const float* squares = errors_[1] + group * sizes_.outputs;
+    moments.error_variance.reserve(moments.error_mean.size());
+    for (float& value : moments.error_mean) {
+      total += value *= share;
+      moments.error_variance.push_back(greater(*squares++ * share - value * value, 0));
+    }
+    for (int64_t k = 0; k < moments.covariance.rows; ++k) {
       const float own = mean[static_cast<size_t>(k)];
       centre_row(moments.covariance[k], k + 1, share, own, mean.data());
       if (with_cross_) centre_row(moments.cross[k], sizes_.outputs, share, own, moments.error_mean.data());
@@ -288,18 +299,20 @@ class MomentSums {
   }
 
   LayerSizes sizes_;
+  bool with_covariance_;
   bool with_cross_;
   Tensor weights_;  // with columns in the chunks' order
   int64_t count_ = 0;
-  Matrix shift_, inputs_, missing_, errors_;
+  Matrix shift_, inputs_, missing_;
+  Matrix errors_;  // the sum of the residual's part, and of the whole's square
   Matrix tap_products_;
   std::vector<Moments> groups_;
 };
 
 }  // namespace
 
-std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weights, const LayerData& data, int64_t rows,
-                                     bool with_cross) {
+std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weights, const LayerData& data,
+                                     const MomentOptions& options) {
   const Shape& shape = weights.shape();
   const LayerSizes sizes{conv.groups, shape[1], dim_product(shape, 2, shape.size()), shape[0] / conv.groups};
   const auto fits = [&](const Tensor& tensor) { return tensor.shape()[1] == sizes.groups * sizes.channels; };
@@ -308,19 +321,39 @@ std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weight
     return {};
   }
   const Unfolder unfolder(conv, shape, sizes, data);
-  const std::vector<Pick> picks = pick_positions(unfolder.geometries(), rows);
+  const std::vector<Pick> picks = pick_positions(unfolder.geometries(), options.rows);
   if (picks.empty()) return {};
 
   const int64_t columns = sizes.groups * sizes.patch();
   const int64_t chunk_rows = std::min(
       std::ssize(picks), sizes.depthwise() ? std::max<int64_t>(kDepthwiseChunkElements / columns, 16) : kChunkRows);
   Chunk chunk{0, {chunk_rows, columns}, {chunk_rows, columns}, {chunk_rows, shape[0]}};
-  MomentSums sums(weights, sizes, with_cross);
+  const bool with_covariance = std::ssize(picks) >= options.least_rows || sizes.depthwise();
+  MomentSums sums(weights, sizes, with_covariance, with_covariance && options.with_cross);
   for (int64_t first = 0; first < std::ssize(picks); first += chunk_rows) {
     unfolder.unfold({picks.begin() + first, picks.begin() + std::min(first + chunk_rows, std::ssize(picks))}, chunk);
     sums.add(chunk);
   }
   return sums.finish();
+}
+
+void borrow_moments(Moments& moments, const Moments& alike, float share) {
+  // Neighbouring positions of a map tell much the same.
+  constexpr int64_t kPatchesPerFact = 4;
+  double own_size = 0;
+  double other_size = 1e-30;
+  for (int64_t k = 0; k < moments.covariance.rows; ++k) {
+    own_size += moments.covariance[k][k];
+    other_size += alike.covariance[k][k];
+  }
+  const auto factor = static_cast<float>(moments.count > 1 ? share * own_size / other_size : 1);
+  const auto mix = [&](std::vector<float>& own, const std::vector<float>& other) {
+    for (size_t i = 0; i < own.size(); ++i) own[i] = own[i] * (1 - share) + other[i] * factor;
+  };
+  mix(moments.covariance.values, alike.covariance.values);
+  mix(moments.cross.values, alike.cross.values);
+  mix(moments.error_variance, alike.error_variance);
+  moments.count = std::max(moments.count, alike.count / kPatchesPerFact);
 }
 
 }  // namespace bitfold::quantizer

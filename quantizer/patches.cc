@@ -14,8 +14,8 @@ BITFOLD_SIMD void decode_channels(const uint8_t* codes, const float* scales, con
 
 }  // namespace
 
-ChannelReader::ChannelReader(const Quantization* quantization, int64_t channels) : channels_(channels) {
-  if (quantization == nullptr || (quantization->per_channel() && std::ssize(quantization->scales) != channels)) return;
+ChannelReader::ChannelReader(const std::optional<Quantization>& quantization, int64_t channels) : channels_(channels) {
+  if (!quantization || (quantization->per_channel() && std::ssize(quantization->scales) != channels)) return;
   for (int64_t channel = 0; channel < channels; ++channel) {
     scales_.push_back(quantization->scale(channel));
     zero_points_.push_back(quantization->zero_point(channel));

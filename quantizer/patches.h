@@ -11,7 +11,7 @@ namespace bitfold::quantizer {
 // Reads runs of channels as real values, from a tensor with channels innermost.
 class ChannelReader {
  public:
-  ChannelReader(const Quantization* quantization, int64_t channels);
+  ChannelReader(const std::optional<Quantization>& quantization, int64_t channels);
 
   void read(const Tensor& tensor, int64_t position, int64_t first_channel, int64_t count, float* out) const;
 

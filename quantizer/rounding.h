@@ -13,6 +13,7 @@ struct Curvature {
   std::vector<float> diagonal;  // of H, by panel row
   Matrix factor;                // U'U = H, in `order`
   Matrix hessian;               // H in `order`; needed only by `descend`
+  float freedom = 0;            // about how many directions the damping leaves free
 };
 
 struct Rounding {

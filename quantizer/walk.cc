@@ -18,7 +18,7 @@ struct Budget {
 
 // So do activations with one scale per tensor (`coarse`), which leave the refit more to repair.
 Budget budget_for(const Settings& settings, bool narrow, bool coarse) {
-  Budget budget{32, 256, 1536, 16};
+  Budget budget{32, 256, 768, 6};
   if (coarse) budget = {96, 256, 6144, 24};
   if (narrow) budget = {128, 512, 4096, 32};
   if (settings.effort == Effort::Fast) budget = narrow ? Budget{32, 128, 1024, 8} : Budget{16, 64, 256, 4};
@@ -31,6 +31,9 @@ Budget budget_for(const Settings& settings, bool narrow, bool coarse) {
 constexpr float kLargestIntegerBias = 0x1p28F;
 // The 4-channel lane budget is worth its noise in layers that use each weight at least this often.
 constexpr int64_t kLeastUses = 16;
+
+// How much of a pooled layer's moments comes from the map before the pooling.
+constexpr float kPoolShare = 0.7F;
 
 op::Arithmetic arithmetic_of(Mode mode) {
   return mode == Mode::Static ? op::Arithmetic::Static
@@ -73,8 +76,8 @@ class Walk {
     const auto any_plan = [&](const auto& test) { return std::ranges::any_of(plans_, test); };
     const bool any_static = any_plan([](const LayerPlan& plan) { return plan.mode == Mode::Static; });
     if (settings_.round_to_nearest && !any_static) return;
-    const Budget budget =
-        budget_for(settings_, any_plan([](const LayerPlan& plan) { return plan.bits < 7; }), coarse());
+    narrow_ = any_plan([](const LayerPlan& plan) { return plan.bits < 7; });
+    const Budget budget = budget_for(settings_, narrow_, coarse());
     const Batch batch = load_batch(source_, calibration, budget.samples, budget.most_samples, settings_.memory_limit);
     result_.fitted_samples = batch.indices;
     if (any_static && !target_.per_channel_activations) calibrator_.share_ranges(batch);
@@ -99,6 +102,7 @@ class Walk {
       for (Block& block : node.blocks) quantize_block(block);
       for (size_t output = 0; output < node.outputs.size(); ++output) settle_output(node, output, plan);
     });
+    if (narrow_ && fits()) track_unpooled(original);
     if (!plan.note.empty()) node.note = plan.note;
     floats_.release_dead(original, static_cast<int>(index), topology_);
     if (follows() && feeds_layer) actuals_.run(graph_, node);
@@ -211,24 +215,58 @@ class Walk {
     for (float& value : problem.least_scales) value = (std::abs(value) + 1e-3F) / input.scale() / kLargestIntegerBias;
   }
 
+  // A value of the float model, and its counterpart in the quantized one.
+  LayerData observe_both(ValueId reference, ValueId actual, ChannelAxis axis) const {
+    LayerData data{.reference = {floats_.channel_rows(source_, reference, axis), source_[reference].quantization}};
+    data.actual =
+        follows() ? Observed{actuals_.channel_rows(graph_, actual, axis), graph_[actual].quantization} : data.reference;
+    return data;
+  }
+
+  // A layer after a global mean gets one patch per sample, which is too few. The map's positions vary in much the same
+  // ways, so they are kept for it.
+  void track_unpooled(const Node& node) {
+    const ValueId input = node.input(0);
+    const auto* pool = node.as<op::PoolT>();
+    auto earlier = unpooled_.extract(input);
+    if (pool != nullptr && pool->kind == op::PoolKind::Average && floats_.has(input) && floats_.has(node.outputs[0])) {
+      const Tensor& pooled = floats_[node.outputs[0]].front();
+      if (dim_product(pooled.shape(), 2, pooled.rank()) != 1) return;
+      LayerData& data = unpooled_[node.outputs[0]] = observe_both(input, input, ChannelAxis::Second);
+      for (Observed* observed : {&data.reference, &data.actual}) {
+        for (Tensor& tensor : observed->tensors)
+          tensor = tensor.reshaped({tensor.size() / tensor.shape()[1], tensor.shape()[1]});
+      }
+    } else if (earlier && (node.as<op::FlattenT>() || node.as<op::ReshapeT>() || node.as<op::SqueezeT>())) {
+      unpooled_[node.outputs[0]] = std::move(earlier.mapped());
+    }
+  }
+
   void add_moments(const Node& original, const Node& node, const LayerPlan& plan, LayerProblem& problem) const {
     const op::ConvT& conv = *node.as<op::ConvT>();
     if (!floats_.has(original.inputs[kConvData])) return;
-    const auto observe = [&](const Activations& activations, const Graph& graph, ValueId id) {
-      const std::optional<Quantization>& quantization = graph[id].quantization;
-      return Observed{activations.channel_rows(graph, id, channel_axis(conv)), quantization ? &*quantization : nullptr};
-    };
-    LayerData data{.reference = observe(floats_, source_, original.inputs[kConvData])};
-    data.actual = follows() ? observe(actuals_, graph_, node.inputs[kConvData]) : data.reference;
+    LayerData data = observe_both(original.inputs[kConvData], node.inputs[kConvData], channel_axis(conv));
     const ValueId residual = node.input(kConvResidual);
     if (actuals_.has(residual) && !conv.late_residual) {
-      data.reference_residual = observe(floats_, source_, residual);
-      data.actual_residual = observe(actuals_, graph_, residual);
+      const LayerData both = observe_both(residual, residual, channel_axis(conv));
+      data.reference_residual = both.reference;
+      data.actual_residual = both.actual;
     }
     const Shape& shape = problem.weights.shape();
     const Budget budget = budget_for(settings_, plan.bits < 7, coarse());
-    const int64_t rows = std::max(budget.least_rows, budget.rows_per_input * problem.weights.size() / shape[0]);
-    problem.moments = measure_moments(conv, problem.weights, data, rows, follows() && !plan.shared);
+    const int64_t inputs = problem.weights.size() / shape[0];
+    const MomentOptions options{.rows = std::max(budget.least_rows, budget.rows_per_input * inputs),
+                                .least_rows = plan.bits < 7 ? 0 : inputs,
+                                .with_cross = follows() && !plan.shared};
+    problem.moments = measure_moments(conv, problem.weights, data, options);
+    const auto unpooled = unpooled_.find(original.inputs[kConvData]);
+    if (unpooled != unpooled_.end() && plan.bits < 7 && problem.moments.size() == 1 && inputs == shape[1]) {
+      op::ConvT dense;
+      dense.form = op::ConvForm::Dense;
+      const std::vector<Moments> alike =
+          measure_moments(dense, problem.weights.reshaped({shape[0], inputs}), unpooled->second, options);
+      if (!alike.empty()) borrow_moments(problem.moments[0], alike[0], kPoolShare);
+    }
     if (problem.format.lane_channels > 0 && conv.form != op::ConvForm::Dense &&
         data.actual.tensors.front().size() >= kLeastUses * shape[1] * conv.groups) {
       problem.format.lane_channels = 4;
@@ -298,6 +336,8 @@ class Walk {
   Activations actuals_;  // empty unless layers are fitted in sequence
   std::unordered_map<ValueId, Calibrated> calibrations_;
   std::unordered_map<ValueId, ValueId> rounded_copies_;
+  std::unordered_map<ValueId, LayerData> unpooled_;
+  bool narrow_ = false;
   Quantized result_;
 };
 
