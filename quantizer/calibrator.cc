@@ -13,10 +13,10 @@ constexpr double kDefaultPercentile = 99.99;
 constexpr size_t kReportedBins = 64;
 
 // See channel_ranges.
-constexpr float kTightness = 0.5F;
-constexpr float kFreeTightness = 0.8F;
+constexpr float kTightness = 0.25F;
+constexpr float kFreeTightness = 0.4F;
 // New data passes the extremes of n rows by about this share, over the square root of n.
-constexpr float kHeadroom = 3.0F;
+constexpr float kHeadroom = 10.0F;
 constexpr float kAveragedHeadroom = 1.25F;
 
 // In dB. Below the first, a Dense layer turns Hybrid if that is better by the margin; below the second, any layer stops
@@ -205,7 +205,9 @@ Range Calibrator::whole_range(ValueId id, Statistics& statistics) const {
   }
   const int reader = per_channel(id) ? Topology::kNoNode : topology_.only_reader(id);
   const Node* next = reader == Topology::kNoNode ? nullptr : &graph_.nodes[static_cast<size_t>(reader)];
-  const Range range = range_for_reader(statistics.histogram, next, demand(id).feeds_layer || per_channel(id));
+  // Rare large values are often what a model is looking for, and a scale per channel leaves little to gain by clipping.
+  const Range range = per_channel(id) ? statistics.histogram.range
+                                      : range_for_reader(statistics.histogram, next, demand(id).feeds_layer);
   const int producer = topology_.producer(id);
   const Range bounds = producer == Topology::kNoNode ? Range{-INFINITY, INFINITY}
                                                      : bounds_of(graph_.nodes[static_cast<size_t>(producer)]);
@@ -214,7 +216,9 @@ Range Calibrator::whole_range(ValueId id, Statistics& statistics) const {
     return hull(own, {std::max(own.min * factor, bounds.min), std::min(own.max * factor, bounds.max)});
   };
   for (Range& channel : statistics.channels) channel = widened(channel, statistics.rows);
-  const Range wide = widened(range, statistics.rows * std::min<int64_t>(std::ssize(statistics.channels), 8));
+  // One range for all channels has seen more values than each of theirs.
+  const int64_t pooled = per_channel(id) ? 1 : std::min<int64_t>(std::ssize(statistics.channels), 96);
+  const Range wide = widened(range, statistics.rows * pooled);
   const Range telling = telling_inputs(next);
   return {std::max({wide.min, bounds.min, telling.min}), std::min({wide.max, bounds.max, telling.max})};
 }
