@@ -19,8 +19,8 @@ constexpr int64_t kPlainPanelWidth = 32;
 
 // The covariance's diagonal is raised by a share of its mean, and by more when there were few patches per input.
 constexpr float kDamping = 0.003F;
-constexpr float kScarceDamping = 0.5F;
-constexpr float kScarceOwnDamping = 1.0F;
+constexpr float kScarceDamping = 1.0F;
+constexpr float kScarceOwnDamping = 3.0F;
 // A channel that never varied may still do so by this share of its square.
 constexpr float kMeanDamping = 0.0001F;
 
