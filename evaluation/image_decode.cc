@@ -89,6 +89,15 @@ Image decode_jpeg(ImageFile file) {
   return turn_upright(ink ? cmyk_to_rgb(image) : std::move(image), exif_orientation(file));
 }
 
+// stb would make up the missing pixels.
+void require_whole_bmp(ImageFile file, int64_t width, int64_t rows) {
+  require(file.size() > 28, "the image is cut off");
+  const int64_t start = file[10] | file[11] << 8;
+  const int64_t bits = file[file[14] == 12 ? 24 : 28];  // the oldest header has 16-bit sizes
+  const int64_t row_bytes = ceil_div(width * bits, 32) * 4;
+  require(row_bytes > 0 && (std::ssize(file) - start) / row_bytes >= rows, "the image is cut off");
+}
+
 Image decode_other_image(ImageFile file) {
   int width = 0;
   int height = 0;
@@ -102,7 +111,9 @@ Image decode_other_image(ImageFile file) {
   require(stbi_info_from_memory(file.data(), size, &width, &height, nullptr) != 0,
           "is not a JPEG, PNG, WebP, BMP, GIF or PNM image of at most {} pixels", limits::kImagePixels);
   // A BMP that is stored from the top down has a negative height.
-  Image image = allocate_image(width, std::abs(int64_t{height}), 3);
+  const int64_t rows = std::abs(int64_t{height});
+  if (file[0] == 'B') require_whole_bmp(file, width, rows);
+  Image image = allocate_image(width, rows, 3);
   const std::unique_ptr<uint8_t, decltype(&stbi_image_free)> pixels(
       stbi_load_from_memory(file.data(), size, &width, &height, nullptr, 3), stbi_image_free);
   require(pixels != nullptr && width == image.width && height == image.height, "the image is damaged or cut off");
