@@ -2,7 +2,7 @@
 
 usage: quantize.py NAME TEXT_FILE FOLDER
 
-TEXT_FILE has one sample a line, like the text that the model will meet. Needs huggingface-hub and tokenizers, and
+TEXT_FILE has one sample a line, like the text that the model will meet. Needs huggingface-hub and tokenizers<1, and
 optimum-onnx for a model that is not published as ONNX.
 """
 
