@@ -35,6 +35,32 @@ constexpr int64_t kLeastUses = 16;
 // How much of a pooled layer's moments comes from the map before the pooling.
 constexpr float kPoolShare = 0.7F;
 
+// Whether weights below half of an 8-bit step carry so much of the output that losing them would ruin it.
+bool erases_weights(const LayerProblem& problem) {
+  constexpr double kRuinousShare = 0.03;
+  if (problem.moments.size() != 1 || problem.format.block > 0) return false;
+  const Matrix& covariance = problem.moments[0].covariance;
+  const int64_t size = covariance.rows;
+  const int64_t taps = problem.format.taps;
+  std::vector<float> variances;
+  for (int64_t k = 0; k < size; ++k) {
+    const int64_t index = k % taps * (size / taps) + k / taps;
+    variances.push_back(covariance[index][index]);
+  }
+  double all = 0;
+  double erased = 0;
+  for (int64_t row = 0; row < problem.weights.shape()[0] && size > 0; ++row) {
+    const std::span<const float> weights = problem.weights.rows(row, 1).values<float>();
+    const float half_step = std::max(-std::ranges::min(weights), std::ranges::max(weights)) / 254;
+    for (size_t k = 0; k < weights.size(); ++k) {
+      const double part = double{weights[k]} * weights[k] * variances[k];
+      all += part;
+      erased += std::abs(weights[k]) < half_step ? part : 0;
+    }
+  }
+  return erased > kRuinousShare * all;
+}
+
 op::Arithmetic arithmetic_of(Mode mode) {
   return mode == Mode::Static ? op::Arithmetic::Static
                               : (mode == Mode::Hybrid ? op::Arithmetic::Hybrid : op::Arithmetic::Float);
@@ -192,6 +218,12 @@ class Walk {
     LayerProblem problem = pose_problem(graph_, node, plan, settings_, target_);
     if (plan.mode == Mode::Static) add_static_limits(node, problem);
     if (conv != nullptr && fits() && problem.trained_ranges.empty()) add_moments(original, node, plan, problem);
+    if (plan.bits == 8 && plan.mode != Mode::Static && !plan.shared && erases_weights(problem)) {
+      plan.mode = Mode::Float;
+      conv->arithmetic = op::Arithmetic::Float;
+      plan.note = "kept in float, as 8 bits would erase small weights on very large inputs";
+      return;
+    }
     // With no data, a long search is not worth its time.
     if (problem.moments.empty() && settings_.effort != Effort::Max) {
       problem.search.clipping_tries = std::min(problem.search.clipping_tries, 6);

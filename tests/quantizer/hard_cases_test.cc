@@ -12,12 +12,12 @@ const Shape kMap = {1, 6, 10, 10};
 
 Target any_target(bool native) { return native ? native_target() : per_tensor_target(); }
 
-// Checks that all weights are integers and that the worst output is sound.
-Quantized check_default(const Graph& graph, const Shape& input, const Target& target) {
+// Checks how many layers stay in float, and that the worst output is sound.
+Quantized check_default(const Graph& graph, const Shape& input, const Target& target, int float_layers = 0) {
   CAPTURE(target.name);
   const MemorySamples calibration = smooth_samples(input, 48, 1);
   Quantized model = quantize(graph, &calibration, {}, target);
-  for (const LayerFacts& layer : model.layers) CHECK(layer.bits == 8);
+  CHECK(std::ranges::count(model.layers, Mode::Float, &LayerFacts::mode) == float_layers);
   CHECK(model_sqnr(graph, model.graph, smooth_samples(input, 8, 2)) > 28);
   return model;
 }
@@ -54,7 +54,9 @@ TEST_CASE("channels of very different size that all matter") {
     second.data<float>()[row * 8 + 3] /= 1000;
   }
   const ValueId hidden = maker.relu("relu", maker.layer("first", maker.input("x", kMap), first));
-  check_default(maker.finish({maker.layer("second", hidden, second)}, target), kMap, target);
+  // Only a scale per input channel lets 8 bits hold both the small weights and the large.
+  check_default(maker.finish({maker.layer("second", hidden, second)}, target), kMap, target,
+                target.per_channel_activations ? 0 : 1);
 }
 
 TEST_CASE("boxes joined with scores") {
