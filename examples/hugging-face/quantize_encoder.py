@@ -1,6 +1,6 @@
 """From the name of a text encoder on Hugging Face to a quantized model and its report.
 
-usage: quantize.py NAME TEXT_FILE FOLDER
+usage: quantize_encoder.py NAME TEXT_FILE FOLDER
 
 TEXT_FILE has one sample a line, like the text that the model will meet. Needs huggingface-hub and tokenizers<1, and
 optimum-onnx for a model that is not published as ONNX.
