@@ -19,6 +19,10 @@ option(BITFOLD_PYTHON "Build the Python module, as pip does" OFF)
 
 # Contraction into fused multiply-adds would let results differ between instruction sets.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -ffunction-sections)
+if(CMAKE_UNITY_BUILD)
+  # GCC takes a batched source for a header, where a member of a file-local type would be a fault.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 add_link_options(-Wl,--gc-sections)
 
 include(cmake/Library.cmake)

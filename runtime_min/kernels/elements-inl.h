@@ -17,6 +17,10 @@ template <int64_t kCount>
 struct Vectors {
   VF each[kCount];
 
+  // Written out, because GCC gives an implicit constructor no target attribute, and NEON's vectors need it.
+  HWY_INLINE Vectors() {}
+  HWY_INLINE explicit Vectors(VF first) { each[0] = first; }
+
   // Sets each vector to make(its number).
   template <class Make>
   HWY_INLINE void fill(const Make& make) {
@@ -77,7 +81,7 @@ class ElementRow {
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kCount; ++v) store(values.each[v], floats() + column + v * kLanes, count);
   }
-  HWY_INLINE void write(VF value, int64_t column, int64_t count) const { write(Vectors<1>{{value}}, column, count); }
+  HWY_INLINE void write(VF value, int64_t column, int64_t count) const { write(Vectors<1>(value), column, count); }
 
   HWY_INLINE VF scales(int64_t column, int64_t v = 0) const { return load(scales_ + (column & mask_) + v * kLanes); }
   HWY_INLINE VF zero_points(int64_t column, int64_t v = 0) const {
