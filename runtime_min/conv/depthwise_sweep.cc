@@ -96,7 +96,7 @@ class DepthwiseSweep::Patch {
     }
     panels_.load(panel, job);
     std::byte* sums = thread_scratch(ScratchUse::Sums, kMostJobRows * panels_.width * kStepBytes);
-    sum_three_by_three(source, {sweep_.x.stride, rows_, columns_, job.weights, job.code_sums, sums});
+    sum_three_by_three(source, {sweep_.x.stride, rows_, columns_, job.columns, job.weights, job.code_sums, sums});
     sweep_.epilogue->finish(panels_, panel, terms,
                             {.sums = sums, .rows = job.rows, .output_offsets = job.output_offsets}, tensors);
   }

@@ -188,8 +188,8 @@ void slide_over_patch(const DepthwisePatch patch, const ThreeByThree job, int ve
 }
 
 template <class Dot, int kDepth>
-void slide_both_vectors(const DepthwisePatch& patch, const ThreeByThree& job) {
-  for (int vector = 0; vector < 2; ++vector) {
+void slide_each_vector(const DepthwisePatch& patch, const ThreeByThree& job) {
+  for (int vector = 0; vector * kLanes < job.channels; ++vector) {
     (job.stride == 1 ? slide_over_patch<Dot, kDepth, 1> : slide_over_patch<Dot, kDepth, 2>)(patch, job, vector);
   }
 }
@@ -204,11 +204,11 @@ void stage_depthwise(const DepthwisePatch& patch, int64_t rows, int64_t columns,
 }
 
 void sum_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job) {
-  if (!patch.codes) return slide_both_vectors<FloatDot, 1>(patch, job);
+  if (!patch.codes) return slide_each_vector<FloatDot, 1>(patch, job);
   if constexpr (HWY_TARGET != HWY_AVX3) {
-    if (!active_isa().byte_dot) return slide_both_vectors<HalvesDot, 2>(patch, job);
+    if (!active_isa().byte_dot) return slide_each_vector<HalvesDot, 2>(patch, job);
   }
-  if constexpr (HWY_TARGET != HWY_EMU128) slide_both_vectors<ByteDot, 4>(patch, job);
+  if constexpr (HWY_TARGET != HWY_EMU128) slide_each_vector<ByteDot, 4>(patch, job);
 }
 
 }  // namespace bitfold::HWY_NAMESPACE

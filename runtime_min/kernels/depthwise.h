@@ -28,6 +28,7 @@ struct ThreeByThree {
   int64_t stride = 1;  // 1 or 2
   int64_t rows = 0;    // of output
   int64_t columns = 0;
+  int64_t channels = 0;                // of the panel
   const std::byte* weights = nullptr;  // as in TileJob, like these two
   const int32_t* code_sums = nullptr;
   std::byte* sums = nullptr;

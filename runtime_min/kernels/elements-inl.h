@@ -32,14 +32,10 @@ struct Vectors {
 // Rounds and saturates like store_codes, which it outruns where four vectors pack into one.
 template <int64_t kCount>
 HWY_INLINE void store_code_vectors(const Vectors<kCount>& values, uint8_t* to, int64_t count) {
-#if HWY_TARGET == HWY_AVX2
   if constexpr (kCount == 4) {
-    const auto integers = [&](int v) HWY_ATTR { return round_to_integers(hn::Min(splat(255), values.each[v])).raw; };
-    const __m256i bytes =
-        _mm256_packus_epi16(_mm256_packs_epi32(integers(0), integers(1)), _mm256_packs_epi32(integers(2), integers(3)));
-    return hn::StoreU(VU8{_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))}, DU8(), to);
+    const auto bounded = [&](int v) HWY_ATTR { return hn::Min(splat(255), values.each[v]); };
+    return hn::StoreU(pack_codes(bounded(0), bounded(1), bounded(2), bounded(3)), DU8(), to);
   }
-#endif
 #pragma GCC unroll 4
   for (int64_t v = 0; v < kCount; ++v) store_codes(values.each[v], to + v * kLanes, count);
 }

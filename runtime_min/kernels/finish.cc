@@ -29,37 +29,17 @@ struct RowPair {
 // Rounds two rows of a panel to codes, saturating, and stores the first `columns` of each, the upper row last.
 HWY_INLINE void store_code_rows(const VF (&upper)[2], const VF (&lower)[2], uint8_t* upper_codes, uint8_t* lower_codes,
                                 int64_t columns) {
-#if HWY_TARGET == HWY_AVX3
-  const auto halves = [](const VF(&row)[2]) HWY_ATTR {
-    return _mm512_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
-  };
-  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-  const __m512i bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves(upper), halves(lower)));
-  const __mmask32 wanted = _bzhi_u32(~0U, static_cast<uint32_t>(columns));
-  _mm256_mask_storeu_epi8(lower_codes, wanted, _mm512_extracti64x4_epi64(bytes, 1));
-  _mm256_mask_storeu_epi8(upper_codes, wanted, _mm512_castsi512_si256(bytes));
-#elif HWY_TARGET == HWY_AVX2
-  const auto halves = [](const VF(&row)[2]) HWY_ATTR {
-    return _mm256_packs_epi32(round_to_integers(row[0]).raw, round_to_integers(row[1]).raw);
-  };
-  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves(upper), halves(lower)),
-                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  const VU8 bytes = pack_codes(upper[0], upper[1], lower[0], lower[1]);
   if (HWY_LIKELY(columns == 2 * kLanes)) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(lower_codes), _mm256_extracti128_si256(bytes, 1));
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(upper_codes), _mm256_castsi256_si128(bytes));
+    const hn::Half<DU8> row;
+    hn::StoreU(hn::UpperHalf(row, bytes), row, lower_codes);
+    hn::StoreU(hn::LowerHalf(row, bytes), row, upper_codes);
     return;
   }
   uint8_t both[4 * kLanes];
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(both), bytes);
+  hn::StoreU(bytes, DU8(), both);
   copy_short<kLanes>(both + 2 * kLanes, lower_codes, static_cast<size_t>(columns));
   copy_short<kLanes>(both, upper_codes, static_cast<size_t>(columns));
-#else
-  store_codes(lower[0], lower_codes, columns);
-  store_codes(upper[0], upper_codes, columns);
-  if (columns <= kLanes) return;
-  store_codes(lower[1], lower_codes + kLanes, columns - kLanes);
-  store_codes(upper[1], upper_codes + kLanes, columns - kLanes);
-#endif
 }
 
 HWY_INLINE void store_float_row(const VF (&row)[2], float* to, int64_t columns) {

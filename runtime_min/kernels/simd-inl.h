@@ -88,6 +88,26 @@ HWY_INLINE void store_codes(VF value, uint8_t* to, int64_t count = kLanes) {
   copy_short<kLanes / 2>(lanes, to, static_cast<size_t>(count));
 }
 
+// Four vectors as one of codes, rounded and saturated. The caller keeps the values within 32 bits.
+// x86 packs within 16-byte blocks, so a permutation restores the order.
+HWY_INLINE VU8 pack_codes(VF a, VF b, VF c, VF d) {
+  const VI whole[4] = {round_to_integers(a), round_to_integers(b), round_to_integers(c), round_to_integers(d)};
+#if HWY_TARGET == HWY_AVX3
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(whole[0].raw, whole[1].raw),
+                                            _mm512_packs_epi32(whole[2].raw, whole[3].raw));
+  return VU8{_mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), bytes)};
+#elif HWY_TARGET == HWY_AVX2
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(whole[0].raw, whole[1].raw),
+                                            _mm256_packs_epi32(whole[2].raw, whole[3].raw));
+  return VU8{_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))};
+#else
+  const hn::Half<DU8> half;
+  const hn::Half<decltype(half)> quarter;
+  return hn::Combine(DU8(), hn::Combine(half, hn::DemoteTo(quarter, whole[3]), hn::DemoteTo(quarter, whole[2])),
+                     hn::Combine(half, hn::DemoteTo(quarter, whole[1]), hn::DemoteTo(quarter, whole[0])));
+#endif
+}
+
 // NaN passes through, as it must if broken models are to be noticed: x86 returns the second operand.
 HWY_INLINE VF clamp(VF x, VF low, VF high) { return hn::Min(high, hn::Max(low, x)); }
 
