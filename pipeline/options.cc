@@ -173,7 +173,7 @@ constexpr Option kOptions[] = {
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "effort", text); }},
     {"round-to-nearest", "", "The plain baseline: no refit, and no correction of errors", "Precision", kFlag, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "round_to_nearest", text); }},
-    {"calibration-method", "METHOD", "least-squares (the default), min-max, percentile or kl", "Precision", kOne, kQuantize,
+    {"calibration-method", "METHOD", "least-squares, min-max, percentile or kl; by default, the target decides", "Precision", kOne, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "calibration", text); }},
     {"samples", "N", "Fit on at most this many samples; by default --effort decides", "Precision", kOne, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "samples", text); }},
