@@ -16,13 +16,6 @@ namespace {
 // Enough for each thread to keep a few shapes. Plans hold no activations, so they are small.
 constexpr size_t kKeptPlans = 64;
 
-struct CachedPlan {
-  std::vector<InputForm> inputs;
-  bool observed = false;
-  const Observer* observer = nullptr;
-  Plan plan;
-};
-
 void check_input(const Value& value, const Tensor& tensor) {
   require(static_cast<bool>(tensor), "input '{}' was given no data", value.name);
   require(tensor.dtype() == value.dtype, "input '{}' takes {}, but was given {}", value.name, to_string(value.dtype),
@@ -37,6 +30,13 @@ void check_input(const Value& value, const Tensor& tensor) {
 }  // namespace
 
 struct Session::State {
+  struct CachedPlan {
+    std::vector<InputForm> inputs;
+    bool observed = false;
+    const Observer* observer = nullptr;
+    Plan plan;
+  };
+
   Graph graph;
   Forms forms = Forms::Public;
   PreparedCache prepared;
