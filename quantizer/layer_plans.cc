@@ -65,7 +65,7 @@ Search search_for(int bits, const Settings& settings) {
   if (bits >= 7) return {.grids = settings.effort == Effort::Max ? 3 : 1};
   switch (settings.effort) {
     case Effort::Fast: return {.clipping_tries = 6};
-    case Effort::Default: return {.clipping_tries = 16, .grids = 4, .sweeps = 1};
+    case Effort::Default: return {.clipping_tries = 16, .grids = 5, .sweeps = 2};
     case Effort::Max: break;
   }
   return {.clipping_tries = 24, .grids = 8, .sweeps = 3};

@@ -20,7 +20,7 @@ struct Budget {
 Budget budget_for(const Settings& settings, bool narrow, bool coarse) {
   Budget budget{32, 256, 768, 6};
   if (coarse) budget = {96, 256, 6144, 24};
-  if (narrow) budget = {128, 512, 4096, 32};
+  if (narrow) budget = {256, 1024, 16384, 64};
   if (settings.effort == Effort::Fast) budget = narrow ? Budget{32, 128, 1024, 8} : Budget{16, 64, 256, 4};
   if (settings.effort == Effort::Max) budget = {512, 2048, 16384, 64};
   if (settings.max_samples > 0) budget.samples = budget.most_samples = settings.max_samples;
