@@ -34,6 +34,10 @@ if(NOT BITFOLD_RUNTIME_ONLY)
 endif()
 foreach(folder IN LISTS BITFOLD_FOLDERS)
   add_subdirectory(${folder})
+  # Sanitized tests spend their time in the runtime, and optimizing the rest would triple its build.
+  if(folder STREQUAL runtime_min AND CMAKE_BUILD_TYPE STREQUAL Check AND BITFOLD_TESTS)
+    add_compile_options(-O0)
+  endif()
 endforeach()
 
 if(BITFOLD_TESTS)

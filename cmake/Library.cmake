@@ -15,6 +15,10 @@ function(bitfold_batch_kernels target)
     file(CONFIGURE OUTPUT ${batch} CONTENT
          "${name_the_batch}#include <hwy/foreach_target.h>\n${includes}${name_the_batch}")
     set_source_files_properties(${batch} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    # With UBSan's checks as well as ASan's, the inlined vector code takes many minutes to compile.
+    if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=[^ ]*undefined")
+      set_source_files_properties(${batch} PROPERTIES COMPILE_OPTIONS -fno-sanitize=undefined)
+    endif()
     target_sources(${target} PRIVATE ${batch})
   endif()
 endfunction()
