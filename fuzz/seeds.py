@@ -77,20 +77,20 @@ def one_small_network(scratch: Path) -> Seeds:
     source = [scratch / "net.json", "--checkpoint", scratch / "w.npz", "--calibration", scratch / "x.npy"]
     for index, mode in enumerate(("static", "hybrid", "weight-only")):
         for bits, extension in ((8, "onnx"), (4, "onnx"), (8, "pdmodel"), (3, "bfm"), (4, "bfm"), (8, "bfm")):
-            texts = {target: scratch / f"{target}.json" for target in ("report", "recipe", "ranges")}
+            texts = {kind: scratch / f"{kind}.json" for kind in ("report", "recipe", "ranges")}
             saves = ["--report", texts["report"], "--save-recipe", texts["recipe"], "--save-ranges", texts["ranges"]]
             output = ["-o", scratch / f"{index}-{bits}.{extension}", "--mode", mode, "--bits", bits]
             if bitfold("quantize", *source, *output, *saves):
-                yield from ((target, path.read_bytes()) for target, path in texts.items())
+                yield from (("settings", path.read_bytes()) for path in texts.values())
     yield from found_in(scratch)
 
 
 def typed_files() -> Seeds:
     yield "description", (ROOT / "examples/lenet.json").read_bytes()
-    yield "manifest", (ROOT / "examples/batch/manifest.json").read_bytes()
-    yield "recipe", (ROOT / "examples/batch/recipe.json").read_bytes()
-    yield "labels", b"1\n2\n0\n"
-    yield "labels", b'file,class\r\n"sample 0",1\r\nsample 1,2\r\nsample 2,0\r\n'
+    yield "settings", (ROOT / "examples/batch/manifest.json").read_bytes()
+    yield "settings", (ROOT / "examples/batch/recipe.json").read_bytes()
+    yield "settings", b"1\n2\n0\n"
+    yield "settings", b'file,class\r\n"sample 0",1\r\nsample 1,2\r\nsample 2,0\r\n'
 
 
 def found_in(folder: Path) -> Seeds:

@@ -1,6 +1,7 @@
 #include "fuzz/targets.h"
 
 #include <cstdlib>
+#include <functional>
 #include <map>
 
 #include "converter/converter.h"
@@ -48,6 +49,16 @@ std::pair<std::filesystem::path, std::filesystem::path> scratch_files(const char
           scratch_file(second, input.substr(std::min(split + kNextFile.size(), input.size())))};
 }
 
+void allow_refusal(const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const InputError&) {
+    // The right answer to bad input.
+  } catch (const std::bad_alloc&) {
+    // From operator new, above.
+  }
+}
+
 void run_on_ones(Graph graph) {
   const Session session(std::move(graph));
   std::vector<Tensor> inputs;
@@ -63,11 +74,7 @@ void run_on_ones(Graph graph) {
 }
 
 void import_and_run(const std::filesystem::path& path, const ReadOptions& options = {}) {
-  try {
-    list_model(path);
-  } catch (const InputError&) {
-    // Reading must refuse it by itself.
-  }
+  allow_refusal([&] { list_model(path); });
   Graph graph = read_model(path, options);
   model_files(path);
   optimize(graph, native_target());
@@ -102,8 +109,15 @@ void fuzz_numpy(std::string_view input) {
   }
 }
 
-void fuzz_labels(std::string_view input) {
-  read_labels(scratch_file("labels.txt", input), MemorySamples(std::vector<std::vector<Tensor>>(3)));
+// Each of these files is also tried as each of the others, as happens when a user mixes them up.
+void fuzz_settings(std::string_view input) {
+  const std::filesystem::path path = scratch_file("settings.json", input);
+  allow_refusal([&] { read_labels(path, MemorySamples(std::vector<std::vector<Tensor>>(3))); });
+  const auto json = read_json_file(path);
+  allow_refusal([&] { parse_recipe(json); });
+  allow_refusal([&] { parse_ranges(json); });
+  allow_refusal([&] { read_manifest(path); });
+  read_report_figures(path);
 }
 
 using FuzzTarget = void (*)(std::string_view input);
@@ -114,16 +128,12 @@ const std::map<std::string_view, FuzzTarget> kFuzzTargets = {
     {"description", [](std::string_view input) { import_and_run(scratch_file("model.json", input)); }},
     {"idst", fuzz_idst},
     {"image", [](std::string_view input) { resize_image(decode_image(std::as_bytes(std::span(input)), 3), 9, 7); }},
-    {"labels", fuzz_labels},
-    {"manifest", [](std::string_view input) { read_manifest(scratch_file("manifest.json", input)); }},
     {"mindir", [](std::string_view input) { import_and_run(scratch_file("model.mindir", input)); }},
     {"numpy", fuzz_numpy},
     {"onnx", [](std::string_view input) { import_and_run(scratch_files("model.onnx", "data", input).first); }},
     {"paddle", [](std::string_view input) { import_and_run(scratch_files("m.pdmodel", "m.pdiparams", input).first); }},
     {"pir", [](std::string_view input) { import_and_run(scratch_files("m.json", "m.pdiparams", input).first); }},
-    {"ranges", [](std::string_view input) { parse_ranges(read_json_file(scratch_file("ranges.json", input))); }},
-    {"recipe", [](std::string_view input) { parse_recipe(read_json_file(scratch_file("recipe.json", input))); }},
-    {"report", [](std::string_view input) { read_report_figures(scratch_file("report.json", input)); }},
+    {"settings", fuzz_settings},
 };
 
 }  // namespace
@@ -136,13 +146,7 @@ void fuzz(std::string_view target, std::string_view input) {
     throw std::invalid_argument(fmt::format("there is no fuzz target '{}'; there are:{}", target, names));
   }
   set_thread_count(1);
-  try {
-    found->second(input);
-  } catch (const InputError&) {
-    // The right answer to bad input.
-  } catch (const std::bad_alloc&) {
-    // From operator new, above.
-  }
+  allow_refusal([&] { found->second(input); });
 }
 
 }  // namespace bitfold
