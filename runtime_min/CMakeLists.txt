@@ -17,3 +17,7 @@ target_compile_definitions(
   PRIVATE HWY_BROKEN_EMU128=0 HWY_COMPILE_ALL_ATTAINABLE
           "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 target_compile_options(bitfold_runtime_min PRIVATE -fno-strict-aliasing -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # GCC would clear each kernel's job with `rep stos`, which takes as long as a small job does.
+  target_compile_options(bitfold_runtime_min PRIVATE -mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign)
+endif()

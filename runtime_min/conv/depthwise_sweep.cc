@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <limits>
 #include <numeric>
 
@@ -13,7 +14,7 @@ namespace {
 // A staged patch stays in the first-level cache, beside the input that it is made from.
 constexpr int64_t kStagedPatchBytes = 20 << 10;
 constexpr int64_t kWidestPatch = 16;
-constexpr int64_t kNarrowestSlide = 10;  // a shorter row is mostly edges
+constexpr int64_t kNarrowestSlide = 5;  // a shorter row is mostly edges
 constexpr int64_t kWidestSlide = 64;
 
 int64_t evenly(int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); }
@@ -30,7 +31,8 @@ DepthwiseSweep::DepthwiseSweep(const Sweep& sweep)
             panels.step_depth == (panels.integer() ? depthwise_depth() : 1);
   if (slides_) {
     patch_columns_ = evenly(sweep.x.count, kWidestSlide);
-    patch_rows_ = evenly(sweep.y.count, kMostJobRows / patch_columns_);
+    const int64_t fitting = kMostJobRows / patch_columns_;
+    patch_rows_ = sweep.y.count <= fitting ? sweep.y.count : fitting / kSlidingBand * kSlidingBand;
     return;
   }
   // Only the columns where some step begins are staged.
@@ -49,6 +51,14 @@ DepthwiseSweep::DepthwiseSweep(const Sweep& sweep)
 int64_t DepthwiseSweep::staged_columns(int64_t windows) const {
   const int64_t last_step = std::max<int64_t>(row_steps_ - 1, 0) * sweep_.panels->step_depth * sweep_.x.dilation;
   return ((windows - 1) * sweep_.x.stride + last_step) / column_step_ + 1;
+}
+
+const std::byte* DepthwiseSweep::padding_line(const std::byte* pixel) const {
+  const int64_t bytes = sweep_.input_channels * (sweep_.panels->integer() ? 1 : kStepBytes);
+  const int64_t pixels = sweep_.x.span(patch_columns_) + 1;
+  std::byte* line = thread_scratch(ScratchUse::Input, pixels * bytes);
+  for (int64_t i = 0; i < pixels; ++i) std::memcpy(line + i * bytes, pixel, static_cast<size_t>(bytes));
+  return line;
 }
 
 // A rectangle of output, and the input under it.
@@ -96,9 +106,9 @@ class DepthwiseSweep::Patch {
     }
     panels_.load(panel, job);
     std::byte* sums = thread_scratch(ScratchUse::Sums, kMostJobRows * panels_.width * kStepBytes);
-    sum_three_by_three(source, {sweep_.x.stride, rows_, columns_, job.columns, job.weights, job.code_sums, sums});
-    sweep_.epilogue->finish(panels_, panel, terms,
-                            {.sums = sums, .rows = job.rows, .output_offsets = job.output_offsets}, tensors);
+    const FinishJob finish = sweep_.epilogue->finish_job(panels_, panel, terms, tensors);
+    slide_three_by_three(
+        source, {sweep_.x.stride, rows_, columns_, job.weights, job.code_sums, job.output_offsets, sums, &finish});
   }
 
  private:
@@ -148,8 +158,10 @@ void DepthwiseSweep::run(const SweepInput& input, const ColumnTerms& terms, cons
       input.samples * ceil_div(sweep_.y.count, patch_rows_) * ceil_div(sweep_.x.count, patch_columns_);
   const int64_t cost = patch_rows_ * patch_columns_ * (sweep_.panels->steps + 8);
   share_out(patches, sweep_.panels->count(), cost, [&](const auto& for_each_patch) {
+    SweepInput padded = input;
+    if (slides_) padded.padding = padding_line(input.padding);
     for_each_patch([&](int64_t index, int64_t first_panel, int64_t last_panel) {
-      const Patch patch(*this, input, index);
+      const Patch patch(*this, padded, index);
       for (int64_t panel = first_panel; panel < last_panel; ++panel) patch.multiply(panel, terms, tensors);
     });
   });

@@ -122,15 +122,12 @@ bool Epilogue::scaling_gives_codes(const Panels& panels, const ColumnTerms& term
   return true;
 }
 
-void Epilogue::finish(const Panels& panels, int64_t panel, const ColumnTerms& terms, FinishJob job,
-                      const LayerTensors& tensors, int64_t first_row) const {
+FinishJob Epilogue::finish_job(const Panels& panels, int64_t panel, const ColumnTerms& terms,
+                               const LayerTensors& tensors, int64_t first_row) const {
   const int64_t column = panels.first_column(panel);
-  job.columns = panels.columns(panel);
-  if (job.scales == nullptr) {
-    job.integer_sums = panels.integer();
-    job.scales = scales_of(panels, panel, terms);
-    job.addends = &terms.addends[panel * panels.width];
-  }
+  FinishJob job{.columns = panels.columns(panel),
+                .scales = scales_of(panels, panel, terms),
+                .addends = &terms.addends[panel * panels.width]};
   if (tensors.row_scales != nullptr) {
     job.row_scales = tensors.row_scales + first_row;
     job.row_zero_points = tensors.row_zero_points + first_row;
@@ -159,7 +156,7 @@ void Epilogue::finish(const Panels& panels, int64_t panel, const ColumnTerms& te
   } else {
     job.floats = static_cast<float*>(tensors.output) + column;
   }
-  finish_tiles(job);
+  return job;
 }
 
 void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms, TileJob job,
@@ -177,25 +174,27 @@ void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms
   }
 
   auto* sums = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, kMostJobRows * kWidestPanel * kStepBytes));
-  FinishJob rest{.sums = reinterpret_cast<std::byte*>(sums), .rows = job.rows, .output_offsets = job.output_offsets};
+  FinishJob rest = finish_job(panels, panel, terms, tensors, first_row);
   if (job.blocks == 1 && code_sums == nullptr) {
-    job.sums = rest.sums;
-  } else {
-    // Blocks and offsets are scaled and added up by the multiply kernel.
-    if (code_sums != nullptr) {
-      const float* offsets = &panels.offsets[panel * job.blocks * panels.width];
-      offset_terms({code_sums, job.rows, job.blocks, offsets, terms.offset_scale, job.addend}, sums);
-      job.addend = sums;
-      job.addend_stride = panels.width;
-    }
-    job.results = sums;
-    job.output_offsets = scratch_row_offsets(panels.width);
-    job.columns = panels.width;
-    rest.scales = kOnes.data();
-    rest.addends = kZeros.data();
+    job.sums = reinterpret_cast<std::byte*>(sums);
+    job.finish = &rest;
+    return multiply_tiles(job);
   }
+  // Blocks and offsets are scaled and added up by the multiply kernel.
+  if (code_sums != nullptr) {
+    const float* offsets = &panels.offsets[panel * job.blocks * panels.width];
+    offset_terms({code_sums, job.rows, job.blocks, offsets, terms.offset_scale, job.addend}, sums);
+    job.addend = sums;
+    job.addend_stride = panels.width;
+  }
+  const StoredSums scaled{reinterpret_cast<std::byte*>(sums), false, job.rows, job.output_offsets};
+  job.results = sums;
+  job.output_offsets = scratch_row_offsets(panels.width);
+  job.columns = panels.width;
   multiply_tiles(job);
-  finish(panels, panel, terms, rest, tensors, first_row);
+  rest.scales = kOnes.data();
+  rest.addends = kZeros.data();
+  finish_sums(rest, scaled);
 }
 
 }  // namespace bitfold

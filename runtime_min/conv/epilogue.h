@@ -54,9 +54,9 @@ class Epilogue {
   void run(const Panels& panels, int64_t panel, const ColumnTerms& terms, TileJob job, const LayerTensors& tensors,
            int64_t first_row = 0, const float* code_sums = nullptr) const;
 
-  // The same from sums that are ready. `job` needs only those, their rows and the output's offsets.
-  void finish(const Panels& panels, int64_t panel, const ColumnTerms& terms, FinishJob job, const LayerTensors& tensors,
-              int64_t first_row = 0) const;
+  // What is left to do once a panel's sums are ready.
+  FinishJob finish_job(const Panels& panels, int64_t panel, const ColumnTerms& terms, const LayerTensors& tensors,
+                       int64_t first_row = 0) const;
 
  private:
   bool scaling_gives_codes(const Panels& panels, const ColumnTerms& terms) const;

@@ -281,6 +281,8 @@ void Panels::load(int64_t panel, TileJob& job) const {
   job.multiplier = multiplier;
   job.columns = columns(panel);
   job.weights = storage.data<std::byte>() + panel * panel_bytes;
+  if (bits == 0 && panel + 1 < count())
+    job.next_weights = {job.weights + panel_bytes, static_cast<size_t>(panel_bytes)};
   job.nibbles = integer() && bits == 4 && job.rows == 1;
   const int64_t first_scale = panel * std::ssize(block_steps) * width;
   if (integer()) {

@@ -117,6 +117,7 @@ class DepthwiseSweep {
   class Patch;
 
   int64_t staged_columns(int64_t windows) const;
+  const std::byte* padding_line(const std::byte* pixel) const;
 
   Sweep sweep_;
   bool slides_ = false;      // it is a ThreeByThree, and stages nothing

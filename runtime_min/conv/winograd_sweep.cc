@@ -131,8 +131,8 @@ class WinogradSweep::Chunk {
     int64_t last = 4 * count_;
     for (const int64_t row : overhangs_)
       std::memmove(sums + row * row_bytes, sums + --last * row_bytes, static_cast<size_t>(row_bytes));
-    sweep_.epilogue->finish(panels, panel, terms,
-                            {.sums = sums, .rows = rows_, .output_offsets = output_offsets_.data()}, tensors);
+    finish_sums(sweep_.epilogue->finish_job(panels, panel, terms, tensors),
+                {sums, panels.integer(), rows_, output_offsets_.data()});
   }
 
  private:

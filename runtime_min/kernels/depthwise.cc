@@ -10,6 +10,7 @@
 #include <hwy/foreach_target.h>
 
 #include "runtime_min/kernels/dot-inl.h"
+#include "runtime_min/kernels/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
@@ -19,9 +20,9 @@ using DWord = hn::ScalableTag<uint32_t>;
 using Words = hn::Vec<DWord>;
 constexpr int64_t kPanelBytes = 2 * kLanes * kStepBytes;
 
-// One pixel's codes, each in tap kTap of its lane's kDepth, with zeros in the others.
+// Puts one pixel's codes in tap kTap of each lane's kDepth, which must be zero.
 template <int kDepth, int kTap>
-HWY_INLINE Words as_tap(const std::byte* pixel) {
+HWY_INLINE Words with_tap(Words words, const std::byte* pixel) {
   static constexpr auto kSelection = [] {
     constexpr uint32_t kShift = 32 / kDepth * kTap;
     std::array<uint32_t, kLanes> lanes{};
@@ -35,16 +36,22 @@ HWY_INLINE Words as_tap(const std::byte* pixel) {
 #else
   const VU8 codes = hn::LoadDup128(DU8(), reinterpret_cast<const uint8_t*>(pixel));
 #endif
-  return hn::TableLookupBytesOr0(codes, hn::LoadU(DWord(), kSelection.data()));
+  const Words selection = hn::LoadU(DWord(), kSelection.data());
+#if HWY_TARGET == HWY_AVX3
+  constexpr __mmask64 kBytes = 0x1111111111111111U << (4 / kDepth * kTap);
+  return Words{_mm512_mask_shuffle_epi8(words.raw, kBytes, codes.raw, selection.raw)};
+#else
+  return hn::Or(words, hn::TableLookupBytesOr0(codes, selection));
+#endif
 }
 
-// Moves each channel's kDepth taps along by one pixel: the oldest leaves, and that at `pixel` comes in last.
-template <int kDepth>
+// Moves each channel's taps along by one pixel: the oldest leaves, and that at `pixel` comes in as tap kNewest.
+template <int kDepth, int kNewest = kDepth - 1>
 HWY_INLINE Words slide(Words words, const std::byte* pixel) {
   if constexpr (kDepth == 1) {
     return hn::LoadU(DWord(), reinterpret_cast<const uint32_t*>(pixel));
   } else {
-    return hn::Or(hn::ShiftRight<32 / kDepth>(words), as_tap<kDepth, kDepth - 1>(pixel));
+    return with_tap<kDepth, kNewest>(hn::ShiftRight<32 / kDepth>(words), pixel);
   }
 }
 
@@ -84,114 +91,140 @@ void stage_at_depth(const DepthwisePatch& patch, int64_t rows, int64_t columns, 
                       : stage_patch<kDepth, 0>)(patch, rows, columns, column_step, staged);
 }
 
-// Three rows of one vector of channels, under a window that moves to the right.
-template <class Dot, int kDepth>
-class SlidingWindow {
+// One vector of channels, in the rows under a band of kBand windows that moves to the right.
+template <class Dot, int kDepth, int kStride, int kBand>
+class SlidingWindows {
   using D = typename Dot::D;
   using T = hn::TFromD<D>;
   static constexpr int kRowSteps = (3 + kDepth - 1) / kDepth;
   static constexpr int kKept = (kRowSteps - 1) * kDepth + 1;
+  static constexpr int kNewest = std::min(kDepth, 3) - 1;
+  static constexpr int kLines = (kBand - 1) * kStride + 3;
 
  public:
-  // The pixels that the steps of one row cover, of which those past the third have no weight.
-  static constexpr int kPixels = kRowSteps * kDepth;
-
-  HWY_INLINE SlidingWindow(const ThreeByThree& job, int vector) : start_(hn::Zero(D())) {
+  HWY_INLINE SlidingWindows(const DepthwisePatch& patch, const ThreeByThree& job, int64_t row, int64_t column)
+      : padding_(patch.padding + column * kInputVectorBytes<kDepth> / kLanes),
+        pixel_bytes_(patch.pixel_bytes),
+        at_(std::min<int64_t>(patch.left, 0) * pixel_bytes_),
+        end_(std::max<int64_t>(patch.width - std::max<int64_t>(patch.left, 0), 0) * pixel_bytes_),
+        start_(hn::Zero(D())) {
+    const int64_t first = (patch.width * pixel_bytes_ - end_) + column * kInputVectorBytes<kDepth> / kLanes;
+    BITFOLD_EACH(line, kLines) {
+      const int64_t y = patch.top + row * kStride + line;
+      lines_[line] = y >= 0 && y < patch.height ? patch.image + y * patch.width * pixel_bytes_ + first : padding_;
+      BITFOLD_EACH(i, kKept) words_[line][i] = hn::Zero(DWord());
+    }
     BITFOLD_EACH(r, 3) BITFOLD_EACH(s, kRowSteps) {
       weights_[r][s] =
-          hn::Load(D(), reinterpret_cast<const T*>(job.weights + (r * kRowSteps + s) * kPanelBytes) + vector * kLanes);
+          hn::Load(D(), reinterpret_cast<const T*>(job.weights + (r * kRowSteps + s) * kPanelBytes) + column);
     }
-    BITFOLD_EACH(r, 3) BITFOLD_EACH(i, kKept) words_[r][i] = hn::Zero(DWord());
-    if constexpr (Dot::kSignedInput) start_ = hn::ShiftLeft<7>(hn::LoadU(D(), job.code_sums + vector * kLanes));
+    if constexpr (Dot::kSignedInput) start_ = hn::ShiftLeft<7>(hn::LoadU(D(), job.code_sums + column));
+    // Pairs of taps cover a fourth pixel, which has no weight.
+    BITFOLD_EACH(i, (kDepth == 2 ? 4 : 3) - kStride) push_one();
   }
 
-  HWY_INLINE void push(int row, const std::byte* pixel) {
-    BITFOLD_EACH(i, kKept - 1) words_[row][i] = words_[row][i + 1];
-    words_[row][kKept - 1] = slide<kDepth>(words_[row][kKept - 1], pixel);
+  HWY_INLINE void advance() {
+    if (kStride == 2 && kDepth > 1 && HWY_LIKELY(at_ >= 0 && at_ + pixel_bytes_ < end_)) return push_two();
+    BITFOLD_EACH(i, kStride) push_one();
   }
 
-  // As two pushes, after which a stride of 2 reads only every other word.
-  HWY_INLINE void push_two(int row, const std::byte* pixel, const std::byte* next) {
-    if constexpr (kDepth == 1) {
-      push(row, pixel);
-      push(row, next);
-    } else {
-      const Words incoming = hn::Or(as_tap<kDepth, kDepth - 2>(pixel), as_tap<kDepth, kDepth - 1>(next));
-      Words& last = words_[row][kKept - 1];
-      words_[row][0] = last;
-      last = kDepth == 2 ? incoming : hn::Or(hn::ShiftRight<16>(last), incoming);
-    }
-  }
-
-  HWY_INLINE void store_sum(std::byte* to) const {
+  HWY_INLINE hn::Vec<D> sum(int window) const {
     hn::Vec<D> sum = start_;
     BITFOLD_EACH(r, 3) BITFOLD_EACH(s, kRowSteps) {
-      const Words words = words_[r][s * kDepth];
+      const Words words = words_[window * kStride + r][s * kDepth];
       const Words input = Dot::kSignedInput ? hn::Xor(words, hn::Set(DWord(), 0x80808080U)) : words;
       sum = Dot::add(sum, hn::BitCast(D(), input), weights_[r][s]);
     }
-    hn::Store(sum, D(), reinterpret_cast<T*>(to));
+    return sum;
   }
 
  private:
+  HWY_INLINE void push(int line, const std::byte* pixel) {
+    BITFOLD_EACH(i, kKept - 1) words_[line][i] = words_[line][i + 1];
+    words_[line][kKept - 1] = slide<kDepth, kNewest>(words_[line][kKept - 1], pixel);
+  }
+
+  HWY_INLINE void push_one() {
+    if (HWY_LIKELY(static_cast<uint64_t>(at_) < static_cast<uint64_t>(end_))) {
+      BITFOLD_EACH(line, kLines) push(line, lines_[line] + at_);
+    } else {
+      BITFOLD_EACH(line, kLines) push(line, padding_);
+    }
+    at_ += pixel_bytes_;
+  }
+
+  // As two pushes inside the image, after which a stride of 2 reads only every other word.
+  HWY_INLINE void push_two() {
+    if constexpr (kDepth > 1) {
+      BITFOLD_EACH(line, kLines) {
+        Words& last = words_[line][kKept - 1];
+        words_[line][0] = last;
+        last = kDepth == 2 ? hn::Zero(DWord()) : hn::ShiftRight<16>(last);
+        last = with_tap<kDepth, kNewest - 1>(last, lines_[line] + at_);
+        last = with_tap<kDepth, kNewest>(last, lines_[line] + at_ + pixel_bytes_);
+      }
+    }
+    at_ += 2 * pixel_bytes_;
+  }
+
+  const std::byte* padding_;
+  int64_t pixel_bytes_;
+  // In bytes from the patch's first column inside the image, where each of the lines starts.
+  int64_t at_;
+  int64_t end_;
+  const std::byte* lines_[kLines];
   hn::Vec<D> start_;
   hn::Vec<D> weights_[3][kRowSteps];
-  Words words_[3][kKept];
+  Words words_[kLines][kKept];
 };
 
 template <class Dot, int kDepth, int kStride>
-void slide_over_patch(const DepthwisePatch patch, const ThreeByThree job, int vector) {
-  using Window = SlidingWindow<Dot, kDepth>;
-  Window window(job, vector);
-  const std::byte* const padding = patch.padding + vector * kInputVectorBytes<kDepth>;
-  std::byte* sums = job.sums + vector * kLanes * kStepBytes;
-  // The outputs from `first_inner` to `last_inner` take in no pixel from beside the image.
-  const int64_t first_pixel = patch.left + Window::kPixels - kStride;
-  const int64_t first_inner = std::clamp<int64_t>((kStride - 1 - first_pixel) / kStride, 0, job.columns);
-  const int64_t last_inner = std::clamp((patch.width - first_pixel) / kStride, first_inner, job.columns);
-  for (int64_t row = 0; row < job.rows; ++row) {
-    const std::byte* lines[3];
-    int64_t steps[3];
-    BITFOLD_EACH(r, 3) {
-      const int64_t y = patch.top + row * kStride + r;
-      const bool inside = y >= 0 && y < patch.height;
-      lines[r] =
-          inside ? patch.image + y * patch.width * patch.pixel_bytes + vector * kInputVectorBytes<kDepth> : padding;
-      steps[r] = inside ? patch.pixel_bytes : 0;
+HWY_NOINLINE HWY_FLATTEN void finish_bands(const DepthwisePatch& patch, const ThreeByThree& job, int64_t column) {
+  for (int64_t next = 0; next < job.rows; next += kSlidingBand) {
+    const int64_t row = std::min(next, job.rows - kSlidingBand);  // the last band may overlap the one before it
+    SlidingWindows<Dot, kDepth, kStride, kSlidingBand> windows(patch, job, row, column);
+    const int64_t columns = job.columns;
+    const int64_t* next_offset = job.output_offsets + row * columns;
+    const int64_t row_step = next_offset[columns] - next_offset[0];
+    const FinishJob& finish = *job.finish;
+    for (const int64_t* const end = next_offset + columns; next_offset != end; ++next_offset) {
+      windows.advance();
+      int64_t offsets[kSlidingBand];
+      unrolled<kSlidingBand>([&](int r) { offsets[r] = *next_offset + r * row_step; });
+      const auto sum_at = [&](int r, int) HWY_ATTR { return windows.sum(r); };
+      Finisher<kSlidingBand, 1>(finish, offsets, 0, column, sum_at).finish();
     }
-    int64_t x = patch.left;
-    const auto push_any = [&]() HWY_ATTR {
-      const bool inside = x >= 0 && x < patch.width;
-      BITFOLD_EACH(r, 3) window.push(r, inside ? lines[r] + x * steps[r] : padding);
-      ++x;
-    };
-    BITFOLD_EACH(i, Window::kPixels - kStride) push_any();
-    for (int64_t column = 0; column < job.columns; ++column, sums += kPanelBytes) {
-      if (column == first_inner && first_inner < last_inner) {
-        const std::byte* pixels[3];
-        BITFOLD_EACH(r, 3) pixels[r] = lines[r] + x * steps[r];
+  }
+}
+
+template <class Dot, int kDepth, int kStride>
+HWY_NOINLINE void leave_sums(const DepthwisePatch patch, const ThreeByThree job, int64_t column) {
+  auto* sums = reinterpret_cast<hn::TFromD<typename Dot::D>*>(job.sums) + column;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    SlidingWindows<Dot, kDepth, kStride, 1> window(patch, job, row, column);
 #pragma GCC unroll 3
-        for (; column < last_inner; ++column, sums += kPanelBytes) {
-          BITFOLD_EACH(r, 3) {
-            kStride == 1 ? window.push(r, pixels[r]) : window.push_two(r, pixels[r], pixels[r] + steps[r]);
-            pixels[r] += kStride * steps[r];
-          }
-          window.store_sum(sums);
-        }
-        x += (last_inner - first_inner) * kStride;
-        if (column == job.columns) break;
-      }
-      BITFOLD_EACH(i, kStride) push_any();
-      window.store_sum(sums);
+    for (int64_t i = 0; i < job.columns; ++i, sums += 2 * kLanes) {
+      window.advance();
+      hn::Store(window.sum(0), typename Dot::D(), sums);
     }
   }
 }
 
 template <class Dot, int kDepth>
 void slide_each_vector(const DepthwisePatch& patch, const ThreeByThree& job) {
-  for (int vector = 0; vector * kLanes < job.channels; ++vector) {
-    (job.stride == 1 ? slide_over_patch<Dot, kDepth, 1> : slide_over_patch<Dot, kDepth, 2>)(patch, job, vector);
+  const FinishJob& finish = *job.finish;
+  if constexpr (kManyRegisters) {
+    if (job.rows >= kSlidingBand && finish.is_quick()) {
+      for (int64_t column = 0; column < finish.columns; column += kLanes) {
+        (job.stride == 1 ? finish_bands<Dot, kDepth, 1> : finish_bands<Dot, kDepth, 2>)(patch, job, column);
+      }
+      return;
+    }
   }
+  for (int64_t column = 0; column < finish.columns; column += kLanes) {
+    (job.stride == 1 ? leave_sums<Dot, kDepth, 1> : leave_sums<Dot, kDepth, 2>)(patch, job, column);
+  }
+  bitfold::finish_sums(finish, {job.sums, kDepth > 1, job.rows * job.columns, job.output_offsets});
 }
 
 }  // namespace
@@ -203,7 +236,7 @@ void stage_depthwise(const DepthwisePatch& patch, int64_t rows, int64_t columns,
                             : stage_at_depth<4>)(patch, rows, columns, column_step, staged);
 }
 
-void sum_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job) {
+void slide_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job) {
   if (!patch.codes) return slide_each_vector<FloatDot, 1>(patch, job);
   if constexpr (HWY_TARGET != HWY_AVX3) {
     if (!active_isa().byte_dot) return slide_each_vector<HalvesDot, 2>(patch, job);
@@ -222,8 +255,8 @@ void stage_depthwise(const DepthwisePatch& patch, int64_t rows, int64_t columns,
   BITFOLD_DISPATCH(stage_depthwise)(patch, rows, columns, column_step, staged);
 }
 
-void sum_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job) {
-  BITFOLD_DISPATCH(sum_three_by_three)(patch, job);
+void slide_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job) {
+  BITFOLD_DISPATCH(slide_three_by_three)(patch, job);
 }
 
 }  // namespace bitfold

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime_min/kernels/finish.h"
+
 namespace bitfold {
 
 struct DepthwisePatch {
@@ -23,16 +25,22 @@ struct DepthwisePatch {
 void stage_depthwise(const DepthwisePatch& patch, int64_t rows, int64_t columns, int64_t column_step,
                      std::byte* staged);
 
-// The commonest window needs no copy, since it slides along in registers.
+// Rows of output that slide together. They share most of their input, and give enough sums to finish in registers.
+constexpr int kSlidingBand = 4;
+
+// The commonest window needs no copy, since it slides along in registers. The patch's padding must be a whole row of
+// it.
 struct ThreeByThree {
   int64_t stride = 1;  // 1 or 2
   int64_t rows = 0;    // of output
   int64_t columns = 0;
-  int64_t channels = 0;                // of the panel
-  const std::byte* weights = nullptr;  // as in TileJob, like these two
+  // As in TileJob.
+  const std::byte* weights = nullptr;
   const int32_t* code_sums = nullptr;
+  const int64_t* output_offsets = nullptr;
   std::byte* sums = nullptr;
+  const FinishJob* finish = nullptr;
 };
-void sum_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job);
+void slide_three_by_three(const DepthwisePatch& patch, const ThreeByThree& job);
 
 }  // namespace bitfold

@@ -8,13 +8,6 @@
 
 #include "runtime_min/kernels/simd-inl.h"
 
-// Loops over a tile must be unrolled for its sums to stay in registers. Instrumented, that takes minutes to compile.
-#if HWY_IS_ASAN || HWY_IS_TSAN
-#define BITFOLD_EACH(index, count) for (int index = 0; index < (count); ++index)
-#else
-#define BITFOLD_EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); ++index)
-#endif
-
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
 

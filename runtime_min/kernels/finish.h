@@ -11,11 +11,7 @@ namespace bitfold {
 // The stages run in the order of the fields, and one whose first pointer is null is left out.
 // Every pointer is at the panel's first column. Those marked "by element" are indexed as the output is.
 struct FinishJob {
-  std::byte* sums = nullptr;  // [rows][panel width], with room for an even number of rows; may be overwritten
-  bool integer_sums = false;
-  int64_t rows = 0;
   int64_t columns = 0;
-  const int64_t* output_offsets = nullptr;
 
   // value = sum * scale + addend
   const float* scales = nullptr;
@@ -42,8 +38,22 @@ struct FinishJob {
 
   float* floats = nullptr;  // by element; one of the two
   uint8_t* codes = nullptr;
+
+  // Whether a kernel can do all this while its sums are in registers. The rarer functions would swell its code.
+  bool is_quick() const {
+    return activation.kind <= op::ActivationKind::Swish || activation.kind == op::ActivationKind::HardSwish;
+  }
 };
 
-void finish_tiles(const FinishJob& job);
+// Sums that a kernel has left in memory.
+struct StoredSums {
+  std::byte* sums = nullptr;  // [rows][panel width]; may be overwritten
+  bool integers = false;
+  int64_t rows = 0;
+  const int64_t* output_offsets = nullptr;
+  int64_t first_row = 0;  // those before it are finished already
+};
+
+void finish_sums(const FinishJob& job, const StoredSums& sums);
 
 }  // namespace bitfold

@@ -76,10 +76,10 @@ void multiply_block(MatrixView a, const MatrixView& b, float* c, int64_t c_strid
                 .step_offsets = steps.data(),
                 .weights = reinterpret_cast<const std::byte*>(panel),
                 .block_steps = &depth,
+                .output_offsets = &c_offsets[first],
                 .addend = options.accumulate ? c + first * c_stride + column : kZeros.data(),
                 .addend_stride = options.accumulate ? c_stride : 0,
-                .results = c + column,
-                .output_offsets = &c_offsets[first]};
+                .results = c + column};
     if (options.accumulate && weights.columns < width) {
       // The kernel reads whole vectors, which would pass the end of c.
       auto* edge = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, kBlockRows * width * kFloat));

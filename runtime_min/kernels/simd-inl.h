@@ -8,11 +8,19 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "runtime_min/kernels/activation.h"
 #include "runtime_min/kernels/simd.h"
+
+// Loops over a tile must be unrolled for its sums to stay in registers. Instrumented, that takes minutes to compile.
+#if HWY_IS_ASAN || HWY_IS_TSAN
+#define BITFOLD_EACH(index, count) for (int index = 0; index < (count); ++index)
+#else
+#define BITFOLD_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
@@ -52,12 +60,21 @@ HWY_INLINE void copy_short(const void* from, void* to, size_t bytes) {
   }
 }
 
+// Stores the first `count` lanes, which may be all of them, and touches no other memory.
+template <class D>
+HWY_INLINE void store_first(hn::Vec<D> value, D d, hn::TFromD<D>* to, int64_t count) {
+#if HWY_TARGET == HWY_AVX3
+  hn::BlendedStore(value, hn::FirstN(d, static_cast<size_t>(count)), d, to);
+#else
+  hn::TFromD<D> lanes[hn::MaxLanes(D())];
+  hn::StoreU(value, d, lanes);
+  copy_short<sizeof(lanes)>(lanes, to, std::min(static_cast<size_t>(count) * sizeof(*to), sizeof(lanes)));
+#endif
+}
+
 // Stores min(count, kLanes) lanes.
 HWY_INLINE void store(VF value, float* to, int64_t count) {
-  if (HWY_LIKELY(count >= kLanes)) return store(value, to);
-  float lanes[kLanes];
-  store(value, lanes);
-  copy_short<kLanes * 2>(lanes, to, static_cast<size_t>(count) * sizeof(float));
+  HWY_LIKELY(count >= kLanes) ? store(value, to) : store_first(value, DF(), to, count);
 }
 
 HWY_INLINE VI load_code_integers(const uint8_t* from) {
@@ -82,10 +99,7 @@ HWY_INLINE VI round_to_integers(VF value) {
 HWY_INLINE void store_codes(VF value, uint8_t* to, int64_t count = kLanes) {
   const hn::Rebind<uint8_t, DF> bytes;
   const auto codes = hn::DemoteTo(bytes, round_to_integers(hn::Min(splat(255), value)));
-  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(codes, bytes, to);
-  uint8_t lanes[kLanes];
-  hn::StoreU(codes, bytes, lanes);
-  copy_short<kLanes / 2>(lanes, to, static_cast<size_t>(count));
+  HWY_LIKELY(count >= kLanes) ? hn::StoreU(codes, bytes, to) : store_first(codes, bytes, to, count);
 }
 
 // Four vectors as one of codes, rounded and saturated. The caller keeps the values within 32 bits.

@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 
 #include "runtime_min/kernels/dot-inl.h"
+#include "runtime_min/kernels/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitfold::HWY_NAMESPACE {
@@ -19,13 +20,6 @@ constexpr int64_t kPanel = 2 * kLanes;
 
 enum class Source : uint8_t { Shared, SharedNibbles, Depthwise };
 
-HWY_NOINLINE void store_short_rows(const float* rows, int count, float* output, const int64_t* offsets,
-                                   int64_t columns) {
-  for (int r = 0; r < count; ++r) {
-    copy_short<kVectorBytes>(rows + r * kPanel, output + offsets[r], static_cast<size_t>(columns) * sizeof(float));
-  }
-}
-
 // kRows rows by kVectors vectors of one job.
 template <class Dot, Source kSource, int kRows, int kVectors>
 class Tile {
@@ -35,53 +29,64 @@ class Tile {
   static constexpr int64_t kStepStride = kSource == Source::SharedNibbles ? kVectorBytes : 2 * kVectorBytes;
 
  public:
-  // Each of these takes whole tiles from `row` on, and returns the first row that is left.
-  static HWY_NOINLINE int64_t leave_sums(const TileJob& job, int64_t row) {
-    const int64_t last = job.rows - kRows;
-    const int32_t steps = job.block_steps[0];
+  // Each of these takes whole tiles from `row` up to `end`, and returns the first row that is left.
+  static HWY_NOINLINE int64_t leave_sums(const TileJob& job, int64_t row, int64_t end) {
     T* to = reinterpret_cast<T*>(job.sums) + row * kPanel;
-    for (; row <= last; row += kRows, to += kRows * kPanel) {
-      Cursor cursor(job, row);
+    for (; row + kRows <= end; row += kRows, to += kRows * kPanel) {
       V sums[kRows][kVectors];
-      start_block(job.code_sums, sums);
-      add_steps(cursor, steps, sums);
+      sum_one_block(job, row, sums);
       BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) hn::Store(sums[r][v], D(), to + r * kPanel + v * kLanes);
     }
     return row;
   }
 
-  static HWY_NOINLINE int64_t give_results(const TileJob& job, int64_t row) {
-    for (const int64_t last = job.rows - kRows; row <= last; row += kRows) {
+  static HWY_NOINLINE HWY_FLATTEN int64_t finish(const TileJob& job, int64_t row, int64_t end) {
+    for (; row + kRows <= end; row += kRows) {
+      V sums[kRows][kVectors];
+      sum_one_block(job, row, sums);
+      const auto sum_at = [&](int r, int v) HWY_ATTR { return sums[r][v]; };
+      Finisher<kRows, kVectors>(*job.finish, job.output_offsets + row, row, 0, sum_at).finish();
+    }
+    return row;
+  }
+
+  static HWY_NOINLINE HWY_FLATTEN int64_t give_results(const TileJob& job, int64_t row, int64_t end) {
+    const FinishJob plain{.columns = job.columns, .floats = job.results};
+    for (; row + kRows <= end; row += kRows) {
       VF results[kRows][kVectors];
       if constexpr (std::is_same_v<T, float>) {
         sum_floats(job, row, results);
       } else {
         scale_blocks(job, row, results);
       }
-      float* const output = job.results;
-      const int64_t* const offsets = job.output_offsets + row;
-      const int64_t columns = job.columns;
-      if (HWY_LIKELY(columns == kVectors * kLanes)) {
-        BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], output + offsets[r] + v * kLanes);
-      } else {
-        HWY_ALIGN float whole[kRows * kPanel];
-        BITFOLD_EACH(r, kRows) BITFOLD_EACH(v, kVectors) store(results[r][v], whole + r * kPanel + v * kLanes);
-        store_short_rows(whole, kRows, output, offsets, columns);
-      }
+      const auto result_at = [&](int r, int v) HWY_ATTR { return results[r][v]; };
+      Finisher<kRows, kVectors>(plain, job.output_offsets + row, row, 0, result_at).store_rows();
     }
     return row;
   }
 
  private:
+  // Each step fetches this much of the next panel, so that four tiles fetch it all.
+  static constexpr int64_t kFetchedPerStep = kStepStride / 4;
+
   // Where a tile is in its input and weights.
   struct Cursor {
     HWY_INLINE Cursor(const TileJob& job, int64_t row) : offsets(job.step_offsets), weights(job.weights) {
       BITFOLD_EACH(r, kRows) rows[r] = job.input + job.row_offsets[row + r];
+      const size_t done = static_cast<size_t>(row) / kRows * (job.next_weights.size() / 4);
+      fetched = done < job.next_weights.size() ? job.next_weights.data() + done : weights;
     }
     const std::byte* rows[kRows];
     const int32_t* offsets;
     const std::byte* weights;
+    const std::byte* fetched;
   };
+
+  static HWY_INLINE void sum_one_block(const TileJob& job, int64_t row, V (&sums)[kRows][kVectors]) {
+    Cursor cursor(job, row);
+    start_block(job.code_sums, sums);
+    add_steps(cursor, job.block_steps[0], sums);
+  }
 
   static HWY_INLINE V load_input(const std::byte* at, int vector) {
     V input;
@@ -165,7 +170,13 @@ class Tile {
         add_run(at.rows, at.offsets, at.weights, sums);
       }
     }
-    for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) add_step(at.rows, *at.offsets, at.weights, sums);
+    for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) {
+      if constexpr (kManyRegisters && kSource == Source::Shared) {
+        __builtin_prefetch(at.fetched, 0, 2);
+        at.fetched += kFetchedPerStep;
+      }
+      add_step(at.rows, *at.offsets, at.weights, sums);
+    }
   }
 
   static HWY_INLINE void sum_floats(const TileJob& job, int64_t row, VF (&results)[kRows][kVectors]) {
@@ -205,29 +216,52 @@ class Tile {
 };
 
 template <class Dot, Source kSource, int kRows, int kVectors>
-int64_t run_tiles(const TileJob& job, int64_t row) {
+int64_t run_tiles(const TileJob& job, int64_t row, int64_t end) {
   using Shaped = Tile<Dot, kSource, kRows, kVectors>;
-  if (job.rows - row < kRows) return row;
+  if (end - row < kRows) return row;
   // To keep the code small, the rarer form of each job has only the shapes that it cannot do without.
-  constexpr bool kEssential = kVectors == 2 && (kRows == 1 || kRows == Dot::kRows);
+  constexpr bool kEssential = kVectors == 2 && (kRows == 1 || kRows >= Dot::kRows - 1);
   constexpr bool kFloats = std::is_same_v<Dot, FloatDot>;
-  if (job.sums != nullptr) return Shaped::leave_sums(job, row);
-  if constexpr (kFloats || kEssential) return Shaped::give_results(job, row);
+  if (job.sums != nullptr) return Shaped::leave_sums(job, row, end);
+  if constexpr (kFloats || kEssential) return Shaped::give_results(job, row, end);
   return row;
+}
+
+template <class Dot>
+void finish_rest(const TileJob& job, int64_t first_row) {
+  if (job.finish == nullptr || first_row == job.rows) return;
+  bitfold::finish_sums(*job.finish,
+                       {job.sums, !std::is_same_v<Dot, FloatDot>, job.rows, job.output_offsets, first_row});
 }
 
 template <class Dot, Source kSource>
 void cover_rows(const TileJob& job) {
-  int64_t row = job.columns <= kLanes ? run_tiles<Dot, kSource, Dot::kRows, 1>(job, 0) : 0;
-  row = run_tiles<Dot, kSource, Dot::kRows, 2>(job, row);
-  row = run_tiles < Dot, kSource, Dot::kRows == 6 ? 4 : Dot::kRows / 2, 2 > (job, row);
-  run_tiles<Dot, kSource, 1, 2>(job, row);
+  constexpr int kRows = Dot::kRows;
+  const bool narrow = job.columns <= kLanes;
+  // Short tiles wait on their few sums, so where it can, a job ends in tiles that lack one row instead.
+  const int64_t lacking = (kRows - job.rows % kRows) % kRows * (kRows - 1);
+  const int64_t tall_rows = kRows == 8 && !narrow && lacking <= job.rows ? job.rows - lacking : job.rows;
+  int64_t row = 0;
+  if constexpr (kRows == 8) {
+    if (job.finish != nullptr && job.finish->is_quick()) {
+      row = (narrow ? Tile<Dot, kSource, kRows, 1>::finish : Tile<Dot, kSource, kRows, 2>::finish)(job, 0, tall_rows);
+      if (tall_rows < job.rows) row = Tile<Dot, kSource, kRows - 1, 2>::finish(job, row, job.rows);
+    }
+  }
+  const int64_t finished = row;
+  if (narrow) row = run_tiles<Dot, kSource, kRows, 1>(job, row, job.rows);
+  row = run_tiles<Dot, kSource, kRows, 2>(job, row, tall_rows);
+  if constexpr (kRows == 8) row = run_tiles<Dot, kSource, kRows - 1, 2>(job, row, job.rows);
+  row = run_tiles<Dot, kSource, (kRows > 4 ? 4 : 2), 2>(job, row, job.rows);
+  run_tiles<Dot, kSource, 1, 2>(job, row, job.rows);
+  finish_rest<Dot>(job, finished);
 }
 
 template <class Dot>
 void cover_with_bytes(const TileJob& job) {
   if (job.nibbles) {
-    run_tiles<Dot, Source::SharedNibbles, 1, 2>(job, 0);
+    run_tiles<Dot, Source::SharedNibbles, 1, 2>(job, 0, job.rows);
+    finish_rest<Dot>(job, 0);
   } else {
     cover_rows<Dot, Source::Shared>(job);
   }

@@ -8,8 +8,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <span>
 
 #include "graph/quantization.h"
+#include "runtime_min/kernels/finish.h"
 #include "runtime_min/kernels/simd.h"
 
 namespace bitfold {
@@ -46,19 +48,22 @@ struct TileJob {
   const std::byte* weights = nullptr;
   bool nibbles = false;  // the weights are still 4-bit planes, which a job of one row can read as they are
   int lane_run = 0;      // see lane_run()
+  std::span<const std::byte> next_weights;  // to be fetched into the cache meanwhile
 
   int64_t blocks = 1;
   const int32_t* block_steps = nullptr;
   const int32_t* code_sums = nullptr;  // [blocks][panel width]; needed only where multiplies_signed_bytes()
 
-  std::byte* sums = nullptr;  // [rows][panel width], as floats or 32-bit integers. If set, the rest is not read.
+  const int64_t* output_offsets = nullptr;  // in elements
+
+  std::byte* sums = nullptr;          // [rows][panel width], as floats or 32-bit integers. If set, `results` is not.
+  const FinishJob* finish = nullptr;  // takes the sums on to the output; `sums` is then only scratch memory
 
   const float* scales = nullptr;  // [blocks][panel width]
   const float* addend = nullptr;  // [rows][addend_stride]
   int64_t addend_stride = 0;
   float* results = nullptr;
-  const int64_t* output_offsets = nullptr;  // in elements
-  Range clamp = kUnbounded;                 // floats only
+  Range clamp = kUnbounded;  // floats only
 };
 
 void multiply_tiles(const TileJob& job);
