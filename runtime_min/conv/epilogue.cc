@@ -161,6 +161,13 @@ FinishJob Epilogue::finish_job(const Panels& panels, int64_t panel, const Column
 
 void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms, TileJob job,
                    const LayerTensors& tensors, int64_t first_row, const float* code_sums) const {
+  auto* sums = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, kMostJobRows * kWidestPanel * kStepBytes));
+  const StoredSums float_sums{reinterpret_cast<std::byte*>(sums), false, job.rows, job.output_offsets};
+  if (panels.weight_only() && job.rows == 1) {
+    multiply_row(panels.code_panel(panel), job.input + job.row_offsets[0], job.step_offsets, sums);
+    return finish_sums(finish_job(panels, panel, terms, tensors), float_sums);
+  }
+
   const auto all_steps = static_cast<int32_t>(panels.steps);
   panels.load(panel, job);
   job.blocks = panels.integer() ? std::ssize(panels.block_steps) : 1;
@@ -173,10 +180,9 @@ void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms
     return multiply_tiles(job);
   }
 
-  auto* sums = reinterpret_cast<float*>(thread_scratch(ScratchUse::Sums, kMostJobRows * kWidestPanel * kStepBytes));
   FinishJob rest = finish_job(panels, panel, terms, tensors, first_row);
   if (job.blocks == 1 && code_sums == nullptr) {
-    job.sums = reinterpret_cast<std::byte*>(sums);
+    job.sums = float_sums.sums;
     job.finish = &rest;
     return multiply_tiles(job);
   }
@@ -187,14 +193,13 @@ void Epilogue::run(const Panels& panels, int64_t panel, const ColumnTerms& terms
     job.addend = sums;
     job.addend_stride = panels.width;
   }
-  const StoredSums scaled{reinterpret_cast<std::byte*>(sums), false, job.rows, job.output_offsets};
   job.results = sums;
   job.output_offsets = scratch_row_offsets(panels.width);
   job.columns = panels.width;
   multiply_tiles(job);
   rest.scales = kOnes.data();
   rest.addends = kZeros.data();
-  finish_sums(rest, scaled);
+  finish_sums(rest, float_sums);
 }
 
 }  // namespace bitfold

@@ -128,6 +128,14 @@ int64_t unpacked_codes(const Panels& panels) {
   return round_up(panels.steps * panels.step_depth * panels.width, plane_group_codes());
 }
 
+const std::byte* byte_codes(const Panels& panels, int64_t panel) {
+  const std::byte* stored = panels.storage.data<std::byte>() + panel * panels.panel_bytes;
+  if (panels.bits == 8) return stored;
+  std::byte* unpacked = thread_scratch(ScratchUse::Codes, unpacked_codes(panels));
+  unpack_planes(stored, unpacked_codes(panels), panels.bits, reinterpret_cast<int8_t*>(unpacked));
+  return unpacked;
+}
+
 void pack_float_panel(const WeightSource& source, int64_t panel, Panels& panels) {
   const Tensor rows = source.floats.rows(panels.first_column(panel), panels.columns(panel));
   const int64_t row_size = rows.size() / panels.columns(panel);
@@ -277,6 +285,12 @@ Panels pack_depthwise_panels(const WeightSource& source, int64_t taps_per_step) 
   return panels;
 }
 
+CodePanel Panels::code_panel(int64_t panel) const {
+  const int64_t first_scale = panel * std::ssize(block_steps) * width;
+  return {reinterpret_cast<const int8_t*>(byte_codes(*this, panel)), block_steps.data(), std::ssize(block_steps),
+          &scales[first_scale], offsets.empty() ? nullptr : &offsets[first_scale]};
+}
+
 void Panels::load(int64_t panel, TileJob& job) const {
   job.multiplier = multiplier;
   job.columns = columns(panel);
@@ -284,25 +298,17 @@ void Panels::load(int64_t panel, TileJob& job) const {
   if (bits == 0 && panel + 1 < count())
     job.next_weights = {job.weights + panel_bytes, static_cast<size_t>(panel_bytes)};
   job.nibbles = integer() && bits == 4 && job.rows == 1;
-  const int64_t first_scale = panel * std::ssize(block_steps) * width;
   if (integer()) {
     job.lane_run = lane_runs[panel];
-    job.code_sums = code_sums.empty() ? nullptr : &code_sums[first_scale];
+    job.code_sums = code_sums.empty() ? nullptr : &code_sums[panel * std::ssize(block_steps) * width];
   }
-  if (bits == 0 || job.nibbles) return;
-
-  const auto* codes = reinterpret_cast<const int8_t*>(job.weights);
-  if (bits < 8) {
-    std::byte* unpacked = thread_scratch(ScratchUse::Codes, unpacked_codes(*this));
-    unpack_planes(job.weights, unpacked_codes(*this), bits, reinterpret_cast<int8_t*>(unpacked));
-    job.weights = unpacked;
-    codes = reinterpret_cast<const int8_t*>(unpacked);
+  if (weight_only()) {
+    std::byte* floats = thread_scratch(ScratchUse::Weights, steps * width * kStepBytes);
+    dequantize_panel(code_panel(panel), reinterpret_cast<float*>(floats));
+    job.weights = floats;
+  } else if (bits != 0 && !job.nibbles) {
+    job.weights = byte_codes(*this, panel);
   }
-  if (integer()) return;
-  std::byte* floats = thread_scratch(ScratchUse::Weights, steps * width * kStepBytes);
-  dequantize_panel(codes, block_steps.data(), std::ssize(block_steps), &scales[first_scale],
-                   offsets.empty() ? nullptr : &offsets[first_scale], reinterpret_cast<float*>(floats));
-  job.weights = floats;
 }
 
 }  // namespace bitfold

@@ -5,6 +5,7 @@
 
 #include "graph/quantization.h"
 #include "runtime_min/kernels/tile.h"
+#include "runtime_min/kernels/weight_only.h"
 
 namespace bitfold {
 
@@ -61,6 +62,10 @@ struct Panels {
   int64_t count() const { return std::ssize(places); }
   int64_t first_column(int64_t panel) const { return places[panel].first_column; }
   int64_t columns(int64_t panel) const { return places[panel].columns; }
+
+  bool weight_only() const { return bits != 0 && !integer(); }
+  // One panel of those, unpacked into the thread's scratch memory if need be.
+  CodePanel code_panel(int64_t panel) const;
 
   // Points a job at one panel, unpacking it into the thread's scratch memory if need be. The job's rows must be set.
   void load(int64_t panel, TileJob& job) const;

@@ -28,6 +28,9 @@ void move_planes(const uint8_t* from, int64_t count, uint8_t* to) {
   const VU8 bias = hn::Set(DU8(), 1 << (kBits - 1));
   for (; count > 0; count -= 8 * kBytesInVector, from += kRead * kBytesInVector, to += kWritten * kBytesInVector) {
     VU8 written[kWritten];
+    if constexpr (!kPack) {
+      BITFOLD_EACH(i, (kRead * kBytesInVector + 63) / 64) __builtin_prefetch(from + kStreamAhead + 64 * i);
+    }
 #pragma GCC unroll 8
     for (VU8& vector : written) vector = hn::Zero(DU8());
 #pragma GCC unroll 3
@@ -70,23 +73,6 @@ void unpack_planes(const std::byte* planes, int64_t count, int bits, int8_t* cod
   move_any_planes<false>(planes, count, bits, codes);
 }
 
-void dequantize_panel(const int8_t* codes, const int32_t* block_steps, int64_t blocks, const float* scales,
-                      const float* offsets, float* weights) {
-  const auto as_floats = [](const int8_t* from) HWY_ATTR {
-    return hn::ConvertTo(DF(), hn::PromoteTo(DI(), hn::LoadU(hn::Rebind<int8_t, DF>(), from)));
-  };
-  for (int64_t block = 0; block < blocks; ++block) {
-    const int64_t at = block * 2 * kLanes;
-    const VF scale[2] = {load(scales + at), load(scales + at + kLanes)};
-    const VF offset[2] = {offsets != nullptr ? load(offsets + at) : splat(0),
-                          offsets != nullptr ? load(offsets + at + kLanes) : splat(0)};
-    for (int32_t steps = block_steps[block]; steps > 0; --steps, codes += 2 * kLanes, weights += 2 * kLanes) {
-      store(hn::MulAdd(as_floats(codes), scale[0], offset[0]), weights);
-      store(hn::MulAdd(as_floats(codes + kLanes), scale[1], offset[1]), weights + kLanes);
-    }
-  }
-}
-
 }  // namespace bitfold::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -99,11 +85,6 @@ void pack_planes(const int8_t* codes, int64_t count, int bits, std::byte* planes
 
 void unpack_planes(const std::byte* planes, int64_t count, int bits, int8_t* codes) {
   BITFOLD_DISPATCH(unpack_planes)(planes, count, bits, codes);
-}
-
-void dequantize_panel(const int8_t* codes, const int32_t* block_steps, int64_t blocks, const float* scales,
-                      const float* offsets, float* weights) {
-  BITFOLD_DISPATCH(dequantize_panel)(codes, block_steps, blocks, scales, offsets, weights);
 }
 
 }  // namespace bitfold

@@ -15,8 +15,4 @@ inline int64_t plane_group_codes() { return active_isa().lanes() * 4 * 8; }
 void pack_planes(const int8_t* codes, int64_t count, int bits, std::byte* planes);
 void unpack_planes(const std::byte* planes, int64_t count, int bits, int8_t* codes);
 
-// Turns a panel with one code per column and step into floats. `scales` and `offsets` are [blocks][panel width].
-void dequantize_panel(const int8_t* codes, const int32_t* block_steps, int64_t blocks, const float* scales,
-                      const float* offsets, float* weights);
-
 }  // namespace bitfold

@@ -35,6 +35,9 @@ using VI = hn::Vec<DI>;
 using VU8 = hn::Vec<DU8>;
 constexpr int64_t kLanes = hn::MaxLanes(DF());
 
+// Weights that are read only once are fetched this many bytes ahead, since the CPU's own fetching stops at each page.
+constexpr int64_t kStreamAhead = 4096;
+
 HWY_INLINE VF splat(float value) { return hn::Set(DF(), value); }
 HWY_INLINE VF load(const float* from) { return hn::LoadU(DF(), from); }
 HWY_INLINE void store(VF value, float* to) { hn::StoreU(value, DF(), to); }

@@ -171,7 +171,9 @@ class Tile {
       }
     }
     for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) {
-      if constexpr (kManyRegisters && kSource == Source::Shared) {
+      if constexpr (kRows == 1) {
+        BITFOLD_EACH(line, (kStepStride + 63) / 64) __builtin_prefetch(at.weights + kStreamAhead + 64 * line);
+      } else if constexpr (kManyRegisters && kSource == Source::Shared) {
         __builtin_prefetch(at.fetched, 0, 2);
         at.fetched += kFetchedPerStep;
       }

@@ -80,6 +80,8 @@ void add_random_window(LayerDice& dice, op::ConvT& conv, Shape& input, Shape& we
     conv.pads[axis + axes] = dice.pick({0, 0, 1, 2});
     conv.output_padding[axis] = conv.form == op::ConvForm::Transposed ? dice.between(0, conv.strides[axis] - 1) : 0;
     input.push_back(dice.pick({1, 2, 5, 7, input[1] * weights[0] < 200 || conv.groups > 3 ? 19 : 4}));
+    // Sliding windows cut long rows and columns into patches.
+    if (plain_three && weights[1] == 1 && input[1] < 40 && dice.one_in(4)) input.back() = axis == 0 ? 11 : 133;
     while (output_length(conv, axis, input.back(), weights.back()) < 1) ++input.back();
     output.push_back(output_length(conv, axis, input.back(), weights.back()));
   }
