@@ -35,6 +35,23 @@ const bfm::Model& verified_header(const MappedFile& file, const BfmPreamble& pre
   return *bfm::GetModel(header);
 }
 
+// FlatBuffers' verifier holds every list to 4-byte alignment only.
+void check_alignment(const flatbuffers::Vector<int64_t>* list) {
+  require(list == nullptr || list->size() == 0 || reinterpret_cast<uintptr_t>(list->Data()) % sizeof(int64_t) == 0,
+          "is damaged: a list in its header is misaligned");
+}
+
+void check_attribute_alignment(const bfm::Node& node) {
+  const flatbuffers::TypeTable& operators = *op::OpTypeTable();
+  const flatbuffers::TypeTable& fields =
+      *operators.type_refs[operators.type_codes[static_cast<size_t>(node.op_type())].sequence_ref]();
+  for (flatbuffers::voffset_t i = 0; i < fields.num_elems; ++i) {
+    if (fields.type_codes[i].is_repeating == 0 || fields.type_codes[i].base_type != flatbuffers::ET_LONG) continue;
+    check_alignment(static_cast<const flatbuffers::Table*>(node.op())->GetPointer<const flatbuffers::Vector<int64_t>*>(
+        flatbuffers::FieldIndexToOffset(i)));
+  }
+}
+
 class BfmReader {
  public:
   explicit BfmReader(const MappedFile& file)
@@ -108,6 +125,7 @@ class BfmReader {
     require(stored.dtype() <= DType::MAX && stored.storage() <= bfm::Storage::MAX,
             "its type is unknown to this release; use a newer bitfold");
     value.dtype = stored.dtype();
+    check_alignment(stored.shape());
     if (stored.shape() != nullptr) value.shape = list(stored.shape());
     for_each(stored.dim_names(), [&](const flatbuffers::String& name) { value.dim_names.push_back(text(&name)); });
     for_each(stored.trained_ranges(), [&](const bfm::Range& range) {
@@ -134,6 +152,7 @@ class BfmReader {
     require(stored.op() != nullptr && stored.op_type() != op::Op::NONE && stored.op_type() <= op::Op::MAX,
             "operator {} is unknown to this release; use a newer bitfold", static_cast<int>(stored.op_type()));
     Node node{.inputs = list(stored.inputs()), .outputs = list(stored.outputs()), .note = text(stored.note())};
+    check_attribute_alignment(stored);
     node.op.type = stored.op_type();
     node.op.value = op::OpUnion::UnPack(stored.op(), stored.op_type(), nullptr);
     scratch_.Clear();

@@ -13,7 +13,7 @@ function(bitfold_flatbuffers_schema name)
   target_include_directories(bitfold_${name}_schema SYSTEM INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}>)
 endfunction()
 
-bitfold_flatbuffers_schema(operators --gen-object-api)
+bitfold_flatbuffers_schema(operators --gen-object-api --reflect-types)
 bitfold_flatbuffers_schema(model)
 
 if(BITFOLD_RUNTIME_ONLY)
