@@ -106,7 +106,7 @@ class OutputFiles::File : private std::streambuf {
   File& operator=(const File&) = delete;
   ~File() override {
     if (file_ != nullptr) std::fclose(file_);
-    remove_temporary();
+    if (!temporary_.empty()) unlink(temporary_.c_str());
   }
 
   const Path& path() const { return path_; }
@@ -135,31 +135,34 @@ class OutputFiles::File : private std::streambuf {
     if (std::fclose(std::exchange(file_, nullptr)) != 0) throw_write_error(path_);
   }
 
-  // An earlier file takes the temporary's name, from where `put_back` can fetch it.
+  void set_earlier_aside() {
+    if (in_place_ || !std::filesystem::is_regular_file(destination_)) return;
+    const Path aside = temporary_name_in(destination_.parent_path());
+    if (std::rename(destination_.c_str(), aside.c_str()) != 0) throw_write_error(path_);
+    earlier_ = aside;
+  }
+
   void place() {
     if (in_place_) return;
     std::filesystem::create_directories(destination_.parent_path());
-    const bool replaces = std::filesystem::is_regular_file(destination_);
-    if (replaces && renameat2(AT_FDCWD, temporary_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) == 0) {
-      placement_ = Placement::kExchanged;
-      return;
-    }
     if (std::rename(temporary_.c_str(), destination_.c_str()) != 0) throw_write_error(path_);
-    if (!replaces) placement_ = Placement::kNew;
+    temporary_.clear();
+    placed_ = true;
   }
 
-  void put_back() const {
-    if (placement_ == Placement::kExchanged) std::rename(temporary_.c_str(), destination_.c_str());
-    if (placement_ == Placement::kNew) unlink(destination_.c_str());
+  void withdraw() const {
+    if (placed_) unlink(destination_.c_str());
   }
 
-  void remove_temporary() {
-    if (!temporary_.empty()) unlink(std::exchange(temporary_, {}).c_str());
+  void restore_earlier() const {
+    if (!earlier_.empty()) std::rename(earlier_.c_str(), destination_.c_str());
+  }
+
+  void remove_earlier() const {
+    if (!earlier_.empty()) unlink(earlier_.c_str());
   }
 
  private:
-  enum class Placement : uint8_t { kNone, kNew, kExchanged };
-
   int create_temporary() {
     const Path folder = nearest_existing_folder(destination_);
     const int unnamed = ::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, DEFFILEMODE);
@@ -197,8 +200,9 @@ class OutputFiles::File : private std::streambuf {
   Path path_;
   Path destination_;
   Path temporary_;
+  Path earlier_;
   bool in_place_;
-  Placement placement_ = Placement::kNone;
+  bool placed_ = false;
   std::FILE* file_ = nullptr;
   uint64_t position_ = 0;
   uint64_t size_ = 0;
@@ -279,12 +283,18 @@ void OutputFiles::commit() {
   const DeferredSignals deferred;
   for (const auto& file : files) file->name_and_close();
   try {
+    // SIGKILL cannot be held back. All earlier files go before any new one comes, so that it may leave some missing,
+    // but never one run's graph with another's weights. A lone file is replaced in one step.
+    if (files.size() > 1) {
+      for (const auto& file : files) file->set_earlier_aside();
+    }
     for (const auto& file : files) file->place();
   } catch (...) {
-    for (const auto& file : files) file->put_back();
+    for (const auto& file : files) file->withdraw();
+    for (const auto& file : files) file->restore_earlier();
     throw;
   }
-  for (const auto& file : files) file->remove_temporary();
+  for (const auto& file : files) file->remove_earlier();
 }
 
 }  // namespace bitfold

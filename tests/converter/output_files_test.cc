@@ -1,5 +1,6 @@
 #include "converter/output_files.h"
 
+#include <sys/inotify.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -93,6 +94,34 @@ TEST_CASE("a kill leaves the earlier output whole") {
   });
   CHECK(WIFSIGNALED(status));
   CHECK(folder.read("model") == "old");
+}
+
+TEST_CASE("no moment has old and new files side by side, nor lacks a lone output") {
+  const test::ScratchFolder folder;
+  const auto renames = [&](const std::vector<std::string>& names) {
+    OutputFiles files;
+    for (const std::string& name : names) {
+      folder.write(name, "old");
+      files.write(folder / name, "new");
+    }
+    const int watch = inotify_init1(IN_NONBLOCK);
+    REQUIRE(inotify_add_watch(watch, folder.path().c_str(), IN_MOVE | IN_DELETE) >= 0);
+    files.commit();
+    alignas(inotify_event) char events[4096];
+    const ssize_t length = read(watch, events, sizeof(events));
+    close(watch);
+    std::string order;
+    for (const char* at = events; at < events + length;) {
+      const auto* event = reinterpret_cast<const inotify_event*>(at);
+      const char* name = at + sizeof(inotify_event);
+      if (name[0] != '.') order += ((event->mask & IN_MOVED_TO) != 0 ? "+" : "-") + std::string(name);
+      at = name + event->len;
+    }
+    return order;
+  };
+  CHECK(renames({"graph", "weights"}) == "-graph-weights+graph+weights");
+  CHECK(renames({"graph"}) == "+graph");
+  CHECK(entries_in(folder) == 2);
 }
 
 TEST_CASE("there may be more outputs than file descriptors") {
