@@ -4,6 +4,8 @@
 #include <webp/decode.h>
 
 #include <algorithm>
+#include <cctype>
+#include <charconv>
 #include <climits>
 #include <memory>
 
@@ -14,6 +16,8 @@ namespace bitfold {
 namespace {
 
 using ImageFile = std::span<const uint8_t>;
+
+std::string_view text_of_image(ImageFile file) { return {reinterpret_cast<const char*>(file.data()), file.size()}; }
 
 Image allocate_image(int64_t width, int64_t height, int64_t channels) {
   require(width > 0 && height > 0 && width * height <= limits::kImagePixels,
@@ -39,6 +43,7 @@ Image rgb_to_grey(const Image& colour) {
   return image;
 }
 
+// Takes a JPEG file, or a JPEG's EXIF segment.
 int exif_orientation(ImageFile file) {
   const std::unique_ptr<ExifData, decltype(&exif_data_unref)> exif(exif_data_new(), exif_data_unref);
   exif_data_unset_option(exif.get(), EXIF_DATA_OPTION_FOLLOW_SPECIFICATION);
@@ -46,6 +51,25 @@ int exif_orientation(ImageFile file) {
   const ExifEntry* entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
   if (entry == nullptr || entry->format != EXIF_FORMAT_SHORT || entry->size < 2) return 1;
   return exif_get_short(entry->data, exif_data_get_byte_order(exif.get()));
+}
+
+// PNG and WebP files are lists of chunks, one of which may hold EXIF data.
+int chunk_orientation(ImageFile file) {
+  constexpr std::string_view kExifMark("Exif\0\0", 6);
+  const std::string_view text = text_of_image(file);
+  const bool is_png = text.starts_with("\x89PNG");
+  if (!is_png && !text.starts_with("RIFF")) return 1;
+  for (size_t at = is_png ? 8 : 12; at + 8 <= file.size();) {
+    const uint8_t* length_bytes = &file[is_png ? at : at + 4];
+    const size_t length = exif_get_long(length_bytes, is_png ? EXIF_BYTE_ORDER_MOTOROLA : EXIF_BYTE_ORDER_INTEL);
+    if (is_png ? text.substr(at + 4, 4) == "eXIf" : text.substr(at, 4) == "EXIF") {
+      std::string segment(text.substr(at + 8, length));
+      if (!segment.starts_with(kExifMark)) segment.insert(0, kExifMark);
+      return exif_orientation({reinterpret_cast<const uint8_t*>(segment.data()), segment.size()});
+    }
+    at += 8 + length + (is_png ? 4 : length % 2);  // a checksum, or padding
+  }
+  return 1;
 }
 
 Image turn_upright(Image stored, int orientation) {
@@ -98,21 +122,57 @@ void require_whole_bmp(ImageFile file, int64_t width, int64_t rows) {
   require(row_bytes > 0 && (std::ssize(file) - start) / row_bytes >= rows, "the image is cut off");
 }
 
+// stb ignores the greatest value, and misreads 16-bit and cut-off files.
+Image decode_pnm(ImageFile file) {
+  const std::string_view text = text_of_image(file);
+  size_t at = 2;
+  const auto number = [&] {
+    while (at < file.size() && (std::isspace(file[at]) != 0 || file[at] == '#')) {
+      at = file[at] == '#' ? std::min(text.find_first_of("\r\n", at), file.size()) : at + 1;
+    }
+    int value = 0;
+    at = static_cast<size_t>(std::from_chars(text.data() + at, text.data() + text.size(), value).ptr - text.data());
+    require(value > 0 && at < file.size(), "the image's header is damaged or cut off");
+    return int64_t{value};
+  };
+  const int64_t width = number();
+  const int64_t height = number();
+  const int64_t white = number();
+  const ImageFile values = file.subspan(at + 1);
+  const bool is_grey = file[1] == '5';
+  const bool is_wide = white > UINT8_MAX;
+  require(std::ssize(values) / ((is_grey ? 1 : 3) * (is_wide ? 2 : 1)) >= width * height, "the image is cut off");
+  Image image = allocate_image(width, height, 3);
+  for (size_t i = 0; i < image.pixels.size(); ++i) {
+    const size_t from = is_grey ? i / 3 : i;
+    const int64_t value = is_wide ? values[2 * from] << 8 | values[2 * from + 1] : values[from];
+    image.pixels[i] = static_cast<uint8_t>((std::min(value, white) * UINT8_MAX + white / 2) / white);
+  }
+  return image;
+}
+
 Image decode_other_image(ImageFile file) {
-  int width = 0;
-  int height = 0;
-  if (WebPGetInfo(file.data(), file.size(), &width, &height) != 0) {
-    Image image = allocate_image(width, height, 3);
-    require(WebPDecodeRGBInto(file.data(), file.size(), image.pixels.data(), image.pixels.size(), 3 * width) != nullptr,
+  const std::string_view text = text_of_image(file);
+  if (text.starts_with("P5") || text.starts_with("P6")) return decode_pnm(file);
+  if (WebPBitstreamFeatures webp{}; WebPGetFeatures(file.data(), file.size(), &webp) == VP8_STATUS_OK) {
+    require(webp.has_animation == 0, "is an animated WebP; save one frame as a still image");
+    Image image = allocate_image(webp.width, webp.height, 3);
+    require(WebPDecodeRGBInto(file.data(), file.size(), image.pixels.data(), image.pixels.size(), 3 * webp.width) !=
+                nullptr,
             "the WebP image is damaged or cut off");
     return image;
   }
+  int width = 0;
+  int height = 0;
   const auto size = static_cast<int>(file.size());
   require(stbi_info_from_memory(file.data(), size, &width, &height, nullptr) != 0,
-          "is not a JPEG, PNG, WebP, BMP, GIF or PNM image of at most {} pixels", limits::kImagePixels);
+          "is not a JPEG, PNG, WebP, BMP, GIF, or binary PGM or PPM image of at most {} pixels", limits::kImagePixels);
   // A BMP that is stored from the top down has a negative height.
   const int64_t rows = std::abs(int64_t{height});
   if (file[0] == 'B') require_whole_bmp(file, width, rows);
+  // stb would leave the rest of a GIF blank.
+  require(file[0] != 'G' || text.substr(0, text.find_last_not_of('\0') + 1).ends_with(std::string_view("\0;", 2)),
+          "the GIF image is cut off: it lacks its end mark");
   Image image = allocate_image(width, rows, 3);
   const std::unique_ptr<uint8_t, decltype(&stbi_image_free)> pixels(
       stbi_load_from_memory(file.data(), size, &width, &height, nullptr, 3), stbi_image_free);
@@ -126,7 +186,8 @@ Image decode_other_image(ImageFile file) {
 Image decode_image(std::span<const std::byte> bytes, int64_t channels) {
   require(bytes.size() >= 4 && bytes.size() <= INT_MAX, "has {} bytes, which no image that we read has", bytes.size());
   const ImageFile file(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
-  Image image = file[0] == 0xFF && file[1] == 0xD8 ? decode_jpeg(file) : decode_other_image(file);
+  Image image = file[0] == 0xFF && file[1] == 0xD8 ? decode_jpeg(file)
+                                                   : turn_upright(decode_other_image(file), chunk_orientation(file));
   return channels == 1 ? rgb_to_grey(image) : std::move(image);
 }
 
