@@ -11,10 +11,13 @@
 #include <charconv>
 #include <cstdio>
 #include <cstring>
+#include <exception>
 #include <mutex>
 #include <optional>
 #include <ostream>
 #include <system_error>
+
+#include "converter/import/unreadable.h"
 
 namespace bitfold {
 namespace {
@@ -60,11 +63,16 @@ using NpyStream = std::unique_ptr<std::FILE, NpyCloser>;
 using NpyReadAt = std::function<void(uint64_t offset, std::span<std::byte>)>;
 
 void check_npy_io(bool succeeded) {
-  if (!succeeded) throw std::system_error(errno, std::generic_category(), "cannot write a temporary file");
+  if (succeeded) return;
+  throw std::system_error(errno, std::generic_category(),
+                          "cannot write a temporary file under TMPDIR (/tmp by default)");
 }
 
 std::FILE* open_npy_scratch() {
-  std::string name = (std::filesystem::temp_directory_path() / "bitfold-XXXXXX").string();
+  std::error_code error;
+  std::string name = (std::filesystem::temp_directory_path(error) / "bitfold-XXXXXX").string();
+  errno = error.value();
+  check_npy_io(!error);
   const int descriptor = mkostemp(name.data(), O_CLOEXEC);
   check_npy_io(descriptor >= 0);
   unlink(name.c_str());
@@ -139,8 +147,8 @@ void widen_npy_integers(std::byte* memory, int64_t count) {
 }
 
 Tensor read_npy_elements(const NpyHeader& header, const NpyReadAt& read, int64_t first, Shape shape) {
-  require(header.type != nullptr, "holds elements of type '{}'; floats, integers and booleans are accepted",
-          header.descr);
+  require(header.type != nullptr,
+          "holds elements of type '{}'; floats of up to 64 bits, integers and booleans are accepted", header.descr);
   const NpyType& type = *header.type;
   const Tensor tensor(type.dtype, std::move(shape));
   const auto stored = tensor.bytes().first(static_cast<size_t>(tensor.size()) * type.width);
@@ -295,9 +303,14 @@ std::string npy_header_for(DType dtype, const Shape& shape) {
   return header + '\n';
 }
 
-// Presents a stream to libzip as an empty archive. The stream keeps its own failures for its owner.
-zip_int64_t serve_zip_output(void* stream, void* data, zip_uint64_t length, zip_source_cmd_t command) try {
-  std::ostream& out = *static_cast<std::ostream*>(stream);
+struct ZipOutput {
+  std::ostream& stream;
+  std::exception_ptr failure;  // kept, since it cannot pass through libzip
+};
+
+// Presents a stream to libzip as an empty archive.
+zip_int64_t serve_zip_output(void* output, void* data, zip_uint64_t length, zip_source_cmd_t command) try {
+  std::ostream& out = static_cast<ZipOutput*>(output)->stream;
   switch (command) {
     case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_WRITABLE;
     case ZIP_SOURCE_STAT: return sizeof(zip_stat_t);
@@ -316,6 +329,7 @@ zip_int64_t serve_zip_output(void* stream, void* data, zip_uint64_t length, zip_
     default: return 0;
   }
 } catch (const std::exception&) {
+  if (auto& failure = static_cast<ZipOutput*>(output)->failure; !failure) failure = std::current_exception();
   return -1;
 }
 
@@ -327,7 +341,9 @@ std::vector<NumpyArray> read_numpy(const std::filesystem::path& path) {
   require(!error, "cannot be read as a file: {}", error.message());
   NpyStream file(std::fopen(path.c_str(), "rbe"));
   if (!file) fail("cannot be opened: {}", std::strerror(errno));
-  if (std::fgetc(file.get()) == 'P' && std::fgetc(file.get()) == 'K') return read_npz(path, size);
+  const int first = std::fgetc(file.get());
+  if (first == 'P' && std::fgetc(file.get()) == 'K') return read_npz(path, size);
+  if (static_cast<char>(first) != kNpyMagic[0]) refuse_placeholder(MappedFile(path));
   const NpyReadAt read = npy_file_reader(std::move(file));
   return {make_numpy_array("", parse_npy_header(read, size), read, read)};
 }
@@ -380,10 +396,12 @@ void NpzWriter::append_row(const std::string& name, const Tensor& row) {
 }
 
 void NpzWriter::write(std::ostream& out) {
+  ZipOutput output{out, nullptr};
   std::unique_ptr<zip_t, decltype(&zip_discard)> zip(
-      zip_open_from_source(zip_source_function_create(serve_zip_output, &out, nullptr), ZIP_TRUNCATE, nullptr),
+      zip_open_from_source(zip_source_function_create(serve_zip_output, &output, nullptr), ZIP_TRUNCATE, nullptr),
       zip_discard);
   const auto check = [&](bool succeeded) {
+    if (!succeeded && output.failure) std::rethrow_exception(output.failure);
     if (!succeeded)
       throw std::runtime_error(fmt::format("cannot write a .npz: {}", zip ? zip_strerror(zip.get()) : ""));
   };

@@ -7,6 +7,7 @@
 #include <deque>
 #include <mutex>
 
+#include "converter/import/unreadable.h"
 #include "evaluation/text.h"
 #include "graph/mapped_file.h"
 
@@ -19,8 +20,9 @@ bool is_numpy_file(const fs::path& path) { return has_extension(path, ".npy") ||
 
 // Formats that we cannot decode count too: to skip such a file would drop a sample unnoticed.
 bool is_image_file(const fs::path& path) {
-  constexpr std::string_view kExtensions[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png",  ".webp", ".bmp", ".gif",
-                                              ".ppm", ".pgm",  ".pnm", ".tif",  ".tiff", ".heic", ".avif"};
+  constexpr std::string_view kExtensions[] = {".jpg",  ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp",
+                                              ".gif",  ".ppm",  ".pgm", ".pnm",  ".tif", ".tiff", ".heic",
+                                              ".heif", ".avif", ".jp2", ".jxl",  ".pbm"};
   return std::ranges::count(kExtensions, lower_case(path.extension().string())) > 0;
 }
 
@@ -119,7 +121,11 @@ class ImageSamples final : public SampleSource {
   size_t size() const override { return files_.size(); }
   std::string name(size_t index) const override { return name_inside(files_[index], root_); }
   std::vector<Tensor> load(size_t index) const override {
-    return {in_context(files_[index].string(), [&] { return input_.load(MappedFile(files_[index]).bytes()); })};
+    return {in_context(files_[index].string(), [&] {
+      const MappedFile file(files_[index]);
+      refuse_placeholder(file);
+      return input_.load(file.bytes());
+    })};
   }
 
  private:
@@ -190,9 +196,11 @@ class NumpySamples final : public SampleSource {
     for (const NumpyArray& array : file.arrays) {
       const Shape& shape = array.whole.shape();
       const Shape& first = file.arrays[0].whole.shape();
-      require(!shape.empty() && shape[0] == first[0],
-              "the first axis counts samples, but array '{}' has shape {} and '{}' has {}", array.name,
-              to_string(shape), file.arrays[0].name, to_string(first));
+      require(!shape.empty(),
+              "holds a single value or a pickled object where an array of samples belongs; save arrays by name with "
+              "numpy.savez");
+      require(shape[0] == first[0], "the first axis counts samples, but array '{}' has shape {} and '{}' has {}",
+              array.name, to_string(shape), file.arrays[0].name, to_string(first));
       file.count = static_cast<size_t>(shape[0]);
     }
     return file;

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <cstdlib>
 #include <map>
 #include <memory>
 #include <set>
 
+#include "converter/import/unreadable.h"
 #include "converter/json_file.h"
 #include "evaluation/data.h"
 #include "evaluation/text.h"
@@ -40,11 +42,21 @@ std::string_view bare_cell(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kWrapping) + 1);
 }
 
+bool is_class_cell(const std::string& cell) { return parse_class(bare_cell(cell)).has_value(); }
+
 // One spelling for letter cases, and for accents, which macOS stores apart from their letters.
 std::string folded_name(const std::string& name) {
   const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> folded(
       utf8proc_NFKC_Casefold(reinterpret_cast<const utf8proc_uint8_t*>(name.c_str())), std::free);
   return folded ? reinterpret_cast<const char*>(folded.get()) : name;
+}
+
+// What follows the last dot may be no extension: the rest of the name in "scan.001", or a second class in "a.png,3".
+std::string without_extension(const std::filesystem::path& path) {
+  const std::string tail = path.extension().string();
+  const bool is_extension = tail.size() > 1 && std::isalpha(static_cast<unsigned char>(tail[1])) != 0 &&
+                            std::ranges::none_of(split_text(tail, kLabelSeparators), is_class_cell);
+  return (is_extension ? path.stem() : path.filename()).string();
 }
 
 // The ways to name a file, the most exact first: its path, then in any case, without folders, without extension.
@@ -53,20 +65,20 @@ std::array<std::string, 4> label_keys(std::string name) {
   const std::filesystem::path path = std::filesystem::path(name).lexically_normal();
   const std::string parent = path.parent_path().filename().string();
   return {path.string(), folded_name(parent + "/" + path.filename().string()), folded_name(path.filename().string()),
-          folded_name(path.stem().string())};
+          folded_name(without_extension(path))};
 }
 
 // A spreadsheet's row with more columns: a sample's name, and after it only one cell that can be a class.
-std::optional<LabelLine> parse_wide_row(std::string_view line, const std::set<std::string>& file_names) {
-  const std::vector<std::string> cells = split_text(line, "\t,;|");
+std::optional<LabelLine> parse_wide_row(std::string_view line, std::string_view separators,
+                                        const std::set<std::string>& file_names) {
+  const std::vector<std::string> cells = split_text(line, separators);
   const auto file = std::ranges::find_if(cells, [&](const std::string& cell) {
     return cells.size() > 2 && file_names.contains(label_keys(std::string(bare_cell(cell)))[kFileNameKey]);
   });
   if (file == cells.end()) return std::nullopt;
-  const auto is_class = [](const std::string& cell) { return parse_class(bare_cell(cell)).has_value(); };
-  if (std::count_if(file + 1, cells.end(), is_class) != 1) return std::nullopt;
+  if (std::count_if(file + 1, cells.end(), is_class_cell) != 1) return std::nullopt;
   return LabelLine{.file = std::string(bare_cell(*file)),
-                   .label = *parse_class(bare_cell(*std::find_if(file + 1, cells.end(), is_class)))};
+                   .label = *parse_class(bare_cell(*std::find_if(file + 1, cells.end(), is_class_cell)))};
 }
 
 // File names may hold spaces and commas, so the class is split off one end.
@@ -92,8 +104,9 @@ std::vector<LabelLine> parse_label_lines(std::string_view text, const SampleSour
   std::vector<LabelLine> lines;
   for (size_t number = 1; !text.empty(); ++number) {
     const size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    std::optional<LabelLine> line = parse_wide_row(text.substr(0, end), file_names);
+    std::optional<LabelLine> line = parse_wide_row(text.substr(0, end), "\t,;|", file_names);
     if (!line) line = parse_label_line(bare_cell(text.substr(0, end)));
+    if (!line) line = parse_wide_row(text.substr(0, end), kLabelSeparators, file_names);
     if (line) {
       line->number = number;
       lines.push_back(std::move(*line));
@@ -138,16 +151,22 @@ std::vector<int64_t> labels_from_text(std::string_view text, const SampleSource&
   const std::string missing = samples.name(labels.size());
   const bool in_order = unnamed || (labels.empty() && (missing.ends_with(']') || missing.starts_with("sample ")));
   require(in_order,
-          "has no class for '{}': no line names it beside one whole number (line {} was read as class {} for '{}')",
-          missing, lines[0].number, lines[0].label, lines[0].file);
+          "has no class for '{}': no line names it beside one whole number (line {} was read as class {} for '{}'){}",
+          missing, lines[0].number, lines[0].label, lines[0].file,
+          utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), nullptr, 0,
+                             UTF8PROC_STABLE) < 0
+              ? "; the file is not UTF-8, so save it as that"
+              : "");
   for (const LabelLine& line : lines) labels.push_back(line.label);
   return labels;
 }
 
-std::vector<int64_t> labels_from_numpy(const std::filesystem::path& path) {
+std::vector<int64_t> labels_from_numpy(const std::filesystem::path& path, size_t samples) {
   const std::vector<NumpyArray> arrays = read_numpy(path);
   const auto found = arrays.size() == 1 ? arrays.begin() : std::ranges::find(arrays, "labels", &NumpyArray::name);
   require(found != arrays.end(), "has several arrays, and none is named 'labels'");
+  require(static_cast<size_t>(found->whole.size()) == samples,
+          "has shape {}; give one class number for each of the {} samples", to_string(found->whole.shape()), samples);
   const Tensor values = found->whole.load().cast(DType::F64);
   for (const double value : values.values<double>()) {
     require(value >= 0 && value == std::floor(value), "holds {}, and classes are whole numbers from 0", value);
@@ -160,7 +179,9 @@ std::vector<int64_t> labels_from_numpy(const std::filesystem::path& path) {
 std::vector<int64_t> read_labels(const std::filesystem::path& path, const SampleSource& samples) {
   return in_context(path.string(), [&] {
     const bool is_numpy = has_extension(path, ".npy") || has_extension(path, ".npz");
-    std::vector<int64_t> labels = is_numpy ? labels_from_numpy(path) : labels_from_text(read_text_file(path), samples);
+    refuse_placeholder(MappedFile(path));
+    std::vector<int64_t> labels =
+        is_numpy ? labels_from_numpy(path, samples.size()) : labels_from_text(read_text_file(path), samples);
     require(labels.size() == samples.size(), "has {} classes for {} samples", labels.size(), samples.size());
     return labels;
   });

@@ -120,7 +120,29 @@ TEST_CASE("label lists are read as people save them") {
   }
   CHECK_THROWS_WITH(read("a,é.ppm 3\n"), Contains("no class for 'b 2.PPM'"));
   CHECK_THROWS_WITH(read("a,é.ppm 3\nb 2.PPM 7\nb 2.PPM 8"), Contains("more than one class"));
+  CHECK_THROWS_WITH(read("a,é.ppm,3,1\nb 2.PPM,7,1\n"), Contains("beside one whole number"));
+  CHECK_THROWS_WITH(read("a,\xE9.ppm 3\nb 2.PPM 7\n"), Contains("not UTF-8"));
   CHECK_THROWS_WITH(read("1\n2\n3\n"), Contains("3 classes for 2 samples"));
+}
+
+TEST_CASE("names with dots match without their extension, or before further words") {
+  const ScratchFolder folder;
+  for (const char* name : {"images/scan.001.ppm", "images/scan.002.ppm"}) folder.write(name, plain_ppm(1, 1));
+  const auto samples = open_data({folder / "images"}, graph_taking({1, 3, 1, 1}), {});
+  for (const char* text : {"scan.002 7\nscan.001 3", "scan.002.ppm 7 dog\nscan.001.ppm cat 3"}) {
+    CHECK(read_labels(folder.write("labels.txt", text), *samples) == std::vector<int64_t>{3, 7});
+  }
+}
+
+TEST_CASE("a Git LFS pointer in place of data or labels is called one") {
+  const ScratchFolder folder;
+  const std::string pointer = "version https://git-lfs.github.com/spec/v1\nsize 7\n";
+  const Graph graph = graph_taking({1, 3, 1, 1});
+  for (const char* name : {"a.png", "a.npz"}) {
+    CHECK_THROWS_WITH(open_data({folder.write(name, pointer)}, graph, {}), Contains("git lfs pull"));
+  }
+  const auto samples = open_data({folder.write("b.ppm", plain_ppm(1, 1))}, graph, {});
+  CHECK_THROWS_WITH(read_labels(folder.write("labels.csv", pointer), *samples), Contains("git lfs pull"));
 }
 
 TEST_CASE("class subfolders are labels") {

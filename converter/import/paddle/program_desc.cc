@@ -6,6 +6,7 @@
 
 #include "converter/import/paddle/operators.h"
 #include "converter/import/paddle/program.h"
+#include "converter/import/unreadable.h"
 #include "graph/limits.h"
 #include "schemas/paddle.pb.h"
 
@@ -197,6 +198,7 @@ Program parse_program_desc(const MappedFile& file) {
 }
 
 std::vector<Constant> parse_records(const MappedFile& file) {
+  refuse_placeholder(file);
   std::vector<Constant> tensors;
   for (RecordReader reader(file); !reader.at_end();) {
     tensors.push_back(in_context(fmt::format("tensor {}", tensors.size() + 1), [&] { return reader.next(); }));
