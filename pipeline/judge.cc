@@ -65,6 +65,13 @@ std::vector<std::pair<std::string, std::string>> settings_of(const Job& job) {
 
 void add_warnings(const CandidateReport& candidate, std::vector<std::string>& warnings) {
   constexpr double kGuessingPercent = 15;
+  const auto unbounded = std::ranges::find_if(
+      candidate.layers, [](const LayerReport& layer) { return layer.note.ends_with("not always finite"); });
+  if (unbounded != candidate.layers.end()) {
+    warnings.push_back(fmt::format(
+        "{}: layer '{}' is weight-only, as its input is not always finite; look for infinity in the calibration data",
+        candidate.path, unbounded->name));
+  }
   if (!candidate.comparison) return;
   for (const OutputMetrics& output : candidate.comparison->outputs) {
     if (!output.collapse.empty() && candidate.passed()) {

@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <catch2/catch.hpp>
+#include <cmath>
 #include <sstream>
 
 #include "converter/json_file.h"
@@ -109,6 +110,22 @@ TEST_CASE_METHOD(CommandFolder, "the same input gives the same bytes and figures
 TEST_CASE_METHOD(CommandFolder, "without data, the summary says that accuracy was not measured") {
   CHECK(run("quantize @model.bfm -o @a.bfm") == kExitDone);
   CHECK_THAT(out, Contains("not measured") && Contains("hybrid"));
+}
+
+TEST_CASE_METHOD(CommandFolder, "infinity in the calibration data is warned of") {
+  const Tensor samples = random_tensor({2, 4, 8, 8}, 7);
+  samples.values<float>()[0] = INFINITY;
+  std::ostringstream bytes;
+  write_npz({{"x", samples}}, bytes);
+  write("infinite.npz", bytes.str());
+  CHECK(run("quantize @model.bfm -o @a.bfm --calibration @infinite.npz --eval @data.npz") == kExitDone);
+  CHECK_THAT(err, Contains("look for infinity"));
+}
+
+TEST_CASE_METHOD(CommandFolder, "a full disk exits 3 and names the output") {
+  std::filesystem::create_symlink("/dev/full", path() / "full.npz");
+  CHECK(run("run @model.bfm --data @data.npz -o @full.npz") == kExitFault);
+  CHECK_THAT(err, Contains("full.npz"));
 }
 
 TEST_CASE_METHOD(CommandFolder, "a missed gate writes the reports and no model, and names a fix that works") {
