@@ -39,7 +39,4 @@ class KnownShapes {
   std::string failure_;
 };
 
-// Sets the element type of every computed value. Needs no shapes.
-void propagate_dtypes(Graph& graph);
-
 }  // namespace bitfold

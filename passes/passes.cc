@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "graph/topology.h"
+#include "passes/element_types.h"
 #include "passes/rules.h"
+#include "passes/symbolic_shapes.h"
 
 namespace bitfold {
 namespace {
@@ -34,6 +36,16 @@ std::vector<ValueId> find_values(const Graph& graph, const std::vector<std::stri
     ids.push_back(id);
   }
   return ids;
+}
+
+void recognize_transformer_layers(Rewriter& rewriter, const Target& target) {
+  const SymbolicShapes shapes(rewriter.graph);
+  rewriter.sweep({recognize_gelu,
+                  [&](Rewriter& self, Node& node) { return recognize_norm(self, node, shapes, target); },
+                  [&](Rewriter& self, Node& node) {
+                    return target.native_operators &&
+                           (recognize_attention(self, node, shapes) || recognize_rotary(self, node, shapes));
+                  }});
 }
 
 }  // namespace

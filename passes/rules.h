@@ -36,15 +36,18 @@ bool replace_with_scaled(Rewriter& rewriter, const Node& node, const op::Activat
 void simplify_shape_arithmetic(Rewriter& rewriter);
 void unwrap_dense_layers(Rewriter& rewriter);
 
-// transformer_*.cc: the last makes a sweep with all their rules.
+// transformer_*.cc
 bool recognize_gelu(Rewriter& rewriter, Node& node);
 bool recognize_norm(Rewriter& rewriter, Node& node, const SymbolicShapes& shapes, const Target& target);
-void recognize_transformer_layers(Rewriter& rewriter, const Target& target);
+bool recognize_attention(Rewriter& rewriter, const Node& node, const SymbolicShapes& shapes);
+bool recognize_rotary(Rewriter& rewriter, const Node& node, const SymbolicShapes& shapes);
 
 // fold_linear.cc
 bool fold_affine_into_producer(Rewriter& rewriter, Node& node);
-bool fold_pad_into_window(Rewriter& rewriter, Node& node);
 bool fold_affine_into_reader(Rewriter& rewriter, Node& node);
+
+// fold_padding.cc
+bool fold_pad_into_window(Rewriter& rewriter, Node& node);
 
 // fuse.cc
 bool fuse_into_conv(Rewriter& rewriter, Node& node, const Target& target);

@@ -1,4 +1,4 @@
-// Recognizes attention and the rotary embedding in what exporters write for them.
+// Recognizes attention in what exporters write for it.
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -7,7 +7,6 @@
 #include "passes/patterns.h"
 #include "passes/rules.h"
 #include "passes/symbolic_shapes.h"
-#include "runtime_min/ops/operands.h"
 
 namespace bitfold {
 namespace {
@@ -44,23 +43,6 @@ class AttentionMatcher {
     // The rewriter gives the origins to the first new node only.
     if (added_nodes_) attention.origins = node.origins;
     return rewriter_.replace(std::move(attention));
-  }
-
-  // x * cos + turned(x) * sin
-  bool replace_rotary(const Node& node) {
-    if (if_kind(&node, op::BinaryKind::Add) == nullptr) return false;
-    for (size_t side = 0; side < 2; ++side) {
-      const Node* direct = if_kind(rewriter_.sole_producer(node.inputs[side]), op::BinaryKind::Mul);
-      const Node* turned = if_kind(rewriter_.sole_producer(node.inputs[1 - side]), op::BinaryKind::Mul);
-      for (size_t factor = 0; factor < 2 && direct != nullptr && turned != nullptr; ++factor) {
-        const ValueId x = turned_input(turned->inputs[factor]);
-        if (x == kNoValue || std::ranges::count(direct->inputs, x) == 0 || rewriter_.graph[x].dtype != DType::F32)
-          continue;
-        const ValueId cos = direct->inputs[direct->inputs[0] == x ? 1 : 0];
-        return rewriter_.replace(op::RotaryT{}, {x, cos, turned->inputs[1 - factor]}, node.outputs);
-      }
-    }
-    return false;
   }
 
  private:
@@ -211,36 +193,6 @@ class AttentionMatcher {
     return repeats ? split->inputs[0] : kNoValue;
   }
 
-  // The tensor of whose last axis the value is the first or the second half.
-  ValueId halved_input(ValueId id, int64_t which) {
-    const Node* node = rewriter_.producer(id);
-    if (node == nullptr || !shapes_[node->input(0)].shape || !shapes_[id].shape) return kNoValue;
-    const ValueId x = node->inputs[0];
-    Dims half = *shapes_[x].shape;
-    if (half.empty() || !half.back().is_number() || half.back().factor % 2 != 0) return kNoValue;
-    const int64_t size = half.back().factor /= 2;
-    if (shapes_[id].shape != half) return kNoValue;
-    if (node->as<op::SplitT>() != nullptr)
-      return node->outputs.size() == 2 && node->outputs[static_cast<size_t>(which)] == id ? x : kNoValue;
-    const auto only = [&](size_t index) -> std::optional<int64_t> {
-      const auto numbers = rewriter_.ints(node->input(index));
-      return numbers && numbers->size() == 1 ? std::optional(numbers->front()) : std::nullopt;
-    };
-    if (node->as<op::SliceT>() == nullptr || !only(1) || !only(2) || (node->input(4) != kNoValue && only(4) != 1))
-      return kNoValue;
-    return slice_run(*only(1), *only(2), 1, 2 * size).start == which * size ? x : kNoValue;
-  }
-
-  // For concat(-second half of x, first half of x).
-  ValueId turned_input(ValueId id) {
-    const Node* concat = if_op<op::ConcatT>(rewriter_.sole_producer(id), 2);
-    if (concat == nullptr || concat->inputs.size() != 2 || !is_last_axis(concat->as<op::ConcatT>()->axis, id))
-      return kNoValue;
-    const Node* negate = if_kind(rewriter_.sole_producer(concat->inputs[0]), op::UnaryKind::Neg);
-    const ValueId x = halved_input(concat->inputs[1], 0);
-    return negate != nullptr && halved_input(negate->inputs[0], 1) == x ? x : kNoValue;
-  }
-
   Rewriter& rewriter_;
   const SymbolicShapes& shapes_;
   bool added_nodes_ = false;
@@ -248,14 +200,8 @@ class AttentionMatcher {
 
 }  // namespace
 
-void recognize_transformer_layers(Rewriter& rewriter, const Target& target) {
-  const SymbolicShapes shapes(rewriter.graph);
-  rewriter.sweep({recognize_gelu,
-                  [&](Rewriter& self, Node& node) { return recognize_norm(self, node, shapes, target); },
-                  [&](Rewriter& self, Node& node) {
-                    AttentionMatcher matcher(self, shapes);
-                    return target.native_operators && (matcher.replace_attention(node) || matcher.replace_rotary(node));
-                  }});
+bool recognize_attention(Rewriter& rewriter, const Node& node, const SymbolicShapes& shapes) {
+  return AttentionMatcher(rewriter, shapes).replace_attention(node);
 }
 
 }  // namespace bitfold

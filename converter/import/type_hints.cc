@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/limits.h"
+#include "passes/element_types.h"
 
 namespace bitfold {
 namespace {
@@ -13,24 +14,6 @@ class HintReader {
   static constexpr int64_t kUnknown = -1;
 
   HintReader(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
-
-  DType dtype(size_t output) const {
-    using enum op::Op;
-    switch (node_.op.type) {
-      case Cast: return node_.as<op::CastT>()->to;
-      case Where: return input_dtype(1);
-      case ShapeOf:
-      case ArgExtreme:
-      case NonZero:
-      case Nms: return DType::I64;
-      case TopK: return output == 0 ? input_dtype(0) : DType::I64;
-      case MulticlassNms: return output == 0 ? DType::F32 : DType::I32;
-      case Unary: return node_.as<op::UnaryT>()->kind == op::UnaryKind::IsNan ? DType::Bool : input_dtype(0);
-      case Binary: return node_.as<op::BinaryT>()->kind >= op::BinaryKind::Equal ? DType::Bool : input_dtype(0);
-      case If: return graph_[node_.blocks[0].outputs[output]].dtype;
-      default: return input_dtype(0);
-    }
-  }
 
   int64_t rank(size_t output) const {
     using enum op::Op;
@@ -75,9 +58,6 @@ class HintReader {
   }
 
  private:
-  DType input_dtype(size_t index) const {
-    return node_.input(index) == kNoValue ? DType::F32 : graph_[node_.input(index)].dtype;
-  }
   int64_t rank_of(size_t index) const {
     const ValueId id = node_.input(index);
     return id != kNoValue && graph_[id].shape ? std::ssize(*graph_[id].shape) : kUnknown;
@@ -121,7 +101,7 @@ void hint_output_types(Graph& graph, const Node& node) {
   for (size_t index = 0; index < node.outputs.size(); ++index) {
     if (node.outputs[index] == kNoValue) continue;
     Value& value = graph[node.outputs[index]];
-    value.dtype = hints.dtype(index);
+    value.dtype = output_dtype(graph, node, index);
     const int64_t rank = hints.rank(index);
     if (value.shape || rank < 0 || rank > int64_t{limits::kRank}) continue;
     value.shape = Shape(static_cast<size_t>(rank), rank == 1 ? std::max(hints.vector_length(), kFreeDim) : kFreeDim);
