@@ -173,9 +173,6 @@ class Lowering {
     if (node.input(2) != kNoValue) build_.plus(x, node.input(2));
   }
 
-  ValueId extent(ValueId x, int64_t axis) { return build_.gather(build_.shape_of(x), build_.integer(axis), 0); }
-  ValueId count_to(ValueId limit) { return build_.add(op::RangeT{}, {build_.integer(0), limit, build_.integer(1)}); }
-
   // Keys or values with one head for each of q's.
   ValueId repeat_heads(ValueId x, ValueId q) {
     const auto heads = [&](ValueId id) {
@@ -183,9 +180,9 @@ class Lowering {
       return !shape ? kFreeDim : shape->size() < 3 ? 1 : shape->end()[-3];
     };
     if (heads(x) == 1 || heads(q) == 1 || (heads(x) == heads(q) && heads(x) != kFreeDim)) return x;
-    const ValueId wanted = build_.binary(Binary::Max, extent(q, -3), extent(x, -3));
-    const ValueId repeats = build_.divide(wanted, extent(x, -3));
-    return build_.gather(x, build_.divide(count_to(wanted), repeats), -3);
+    const ValueId wanted = build_.binary(Binary::Max, build_.extent(q, -3), build_.extent(x, -3));
+    const ValueId repeats = build_.divide(wanted, build_.extent(x, -3));
+    return build_.gather(x, build_.divide(build_.count_to(wanted), repeats), -3);
   }
 
   void expand_attention(const Node& node, const op::AttentionT& attention) {
@@ -209,8 +206,8 @@ class Lowering {
   // [length, size]: column i averages the cells that overlap the i-th of `size` equal parts of the axis.
   ValueId averaging_matrix(ValueId length, int64_t size) {
     const ValueId parts = build_.integer(size);
-    const ValueId cell_start = build_.unsqueeze(build_.times(count_to(length), parts), {1});
-    const ValueId part_start = build_.times(count_to(parts), length);
+    const ValueId cell_start = build_.unsqueeze(build_.times(build_.count_to(length), parts), {1});
+    const ValueId part_start = build_.times(build_.count_to(parts), length);
     const ValueId starts_before = build_.binary(Binary::Less, cell_start, build_.plus(part_start, length));
     const ValueId ends_after = build_.binary(Binary::Less, part_start, build_.plus(cell_start, parts));
     const ValueId overlaps = build_.cast(build_.binary(Binary::And, starts_before, ends_after), DType::F32);
@@ -235,7 +232,7 @@ class Lowering {
       std::iota(rotation.begin(), rotation.end(), 0);
       std::rotate(rotation.begin() + 2, rotation.begin() + 3, rotation.end());
       for (const int64_t size : pool.kernel) {
-        const ValueId matrix = averaging_matrix(extent(x, 2), size);
+        const ValueId matrix = averaging_matrix(build_.extent(x, 2), size);
         x = build_.matmul(build_.transpose(x, rotation), matrix);
       }
     }

@@ -48,6 +48,11 @@ Tensor swap_conv_channels(const Tensor& weights, int64_t groups) {
   return swapped;
 }
 
+Constant swap_conv_channels(const Constant& weights, int64_t groups) {
+  return weights.then(weights.dtype(), swapped_conv_shape(weights.shape(), groups),
+                      [groups](const Tensor& tensor) { return swap_conv_channels(tensor, groups); });
+}
+
 bool Builder::layer(Origin origin, const std::function<void()>& work) {
   std::vector<Origin> outer = std::exchange(origins_, {origin});
   bool succeeded = false;
@@ -175,7 +180,7 @@ std::vector<ValueId> Builder::conditional(ValueId condition, Block then_block, B
 }
 
 ValueId Builder::constant(Constant constant) {
-  if (constant.dtype() == DType::F16 || constant.dtype() == DType::BF16 || constant.dtype() == DType::F64) {
+  if (constant.dtype() != computed_dtype(constant.dtype())) {
     constant =
         constant.then(DType::F32, constant.shape(), [](const Tensor& stored) { return stored.cast(DType::F32); });
   }
@@ -225,10 +230,7 @@ ValueId Builder::slice(ValueId x, int64_t axis, int64_t start, int64_t end) {
 }
 
 ValueId Builder::transposed_conv_weights(ValueId weights, int64_t groups, size_t spatial_rank) {
-  if (const std::optional<Constant> stored = graph[weights].constant) {
-    return constant(stored->then(stored->dtype(), swapped_conv_shape(stored->shape(), groups),
-                                 [groups](const Tensor& tensor) { return swap_conv_channels(tensor, groups); }));
-  }
+  if (graph[weights].constant) return constant(swap_conv_channels(*graph[weights].constant, groups));
   Ints perm(spatial_rank + 3);
   std::iota(perm.begin(), perm.end(), 0);
   std::swap(perm[1], perm[2]);

@@ -29,7 +29,13 @@ template <class... Args>
 
 // Turns a transposed convolution's [in, out / groups, kernel...] into [out, in / groups, kernel...], and back.
 Tensor swap_conv_channels(const Tensor& weights, int64_t groups);
+Constant swap_conv_channels(const Constant& weights, int64_t groups);
 Shape swapped_conv_shape(Shape shape, int64_t groups);
+
+// The type that a stored one has in a graph, where every real number is F32.
+constexpr DType computed_dtype(DType stored) {
+  return stored == DType::F16 || stored == DType::BF16 || stored == DType::F64 ? DType::F32 : stored;
+}
 
 class Builder {
  public:
@@ -116,6 +122,11 @@ class Builder {
   ValueId shape_of(ValueId x) { return add(op::ShapeOfT{}, {x}); }
   // Dimensions [first, last) of x, as a vector.
   ValueId dims(ValueId x, int64_t first, int64_t last) { return slice(shape_of(x), 0, first, last); }
+  // One dimension of x, as a scalar.
+  ValueId extent(ValueId x, int64_t axis) { return gather(shape_of(x), integer(axis), 0); }
+  // 0, 1 and so on, below an I64 scalar.
+  ValueId count_to(ValueId limit) { return add(op::RangeT{}, {integer(0), limit, integer(1)}); }
+  ValueId expand(ValueId x, ValueId shape) { return add(op::ExpandT{}, {x, shape}); }
 
   // As swap_conv_channels, for a constant (lazily) or for computed weights with `spatial_rank` kernel axes.
   ValueId transposed_conv_weights(ValueId weights, int64_t groups, size_t spatial_rank);

@@ -109,9 +109,18 @@ ValueId scale_channels(const ForeignLayer& l, ValueId x) {
 }
 
 ValueId exponential_unit(Builder& b, ValueId x, float alpha, float rate) {
-  const ValueId negative = b.binary(op::BinaryKind::Min, b.affine(x, rate), b.scalar(0));
+  const ValueId negative = b.affine(b.binary(op::BinaryKind::Min, x, b.scalar(0)), rate);
   return b.plus(b.activate(op::ActivationKind::Relu, x),
                 b.affine(b.unary(op::UnaryKind::Exp, negative), alpha, -alpha));
+}
+
+ValueId spread_channels(Builder& b, ValueId x, int64_t block, bool channels_outermost) {
+  using Ints = Builder::Ints;
+  const ValueId area = b.dims(x, 2, 4);
+  const ValueId lead = b.ints(channels_outermost ? Ints{0, -1, block, block} : Ints{0, block, block, -1});
+  const ValueId cells = b.transpose(b.reshape(x, b.concat({lead, area}, 0)),
+                                    channels_outermost ? Ints{0, 1, 4, 2, 5, 3} : Ints{0, 3, 4, 1, 5, 2});
+  return b.reshape(cells, b.concat({b.ints({0, 0}), b.times(area, b.integer(block))}, 0));
 }
 
 Lowered lower_clip(const ForeignLayer& l) {

@@ -41,6 +41,9 @@ std::vector<ValueId> recurrent_stack(Builder& b, ValueId x, const std::vector<Re
 // x where it is positive, and alpha * (exp(x * rate) - 1) elsewhere.
 ValueId exponential_unit(Builder& b, ValueId x, float alpha, float rate);
 
+// Moves channels into squares of `block` by `block` cells. With `channels_outermost`, neighbouring channels share one.
+ValueId spread_channels(Builder& b, ValueId x, int64_t block, bool channels_outermost);
+
 // The rest is for layers whose operands are in the slots X, Y, Scale and Bias.
 
 // `with_channels_first` on the operand in `slot`, for the layout that the layer names.
@@ -62,9 +65,13 @@ Lowered lower_unary(const ForeignLayer& layer) {
   return layer.b.unary(Kind, layer.input("X"));
 }
 
+inline Lowered activated(const ForeignLayer& layer, op::ActivationKind kind, float alpha = 0, float beta = 0) {
+  return layer.b.activate(kind, layer.input("X"), alpha, beta);
+}
+
 template <op::ActivationKind Kind>
 Lowered lower_activation(const ForeignLayer& layer) {
-  return layer.b.activate(Kind, layer.input("X"));
+  return activated(layer, Kind);
 }
 
 inline Lowered lower_copy(const ForeignLayer& layer) { return layer.input("X"); }

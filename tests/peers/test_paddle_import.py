@@ -145,6 +145,7 @@ def elementwise(x):
     return [
         *(function(x * 3) for function in units + others),
         F.celu(x, 0.5),
+        F.celu(x, -2.0),
         F.leaky_relu(x, 0.3),
         paddle.rsqrt(x.abs() + 1) ** 1.5,
         paddle.scale(x, 2, 3, bias_after_scale=False),

@@ -146,10 +146,8 @@ class OnnxLayerTranslator {
     if (packed_ != nullptr) return onnx_real_weights(to_, weights_, WeightOrder::Swapped, in_integers);
     const std::optional<Constant>& stored = to_.graph[weights_].constant;
     if (!stored || to_.is_table(weights_)) return writer_.add("Transpose", {to_.read(weights_)});
-    return to_.derived(weights_, fmt::format("swapped_{}", groups), [&] {
-      return stored->then(DType::F32, swapped_conv_shape(stored->shape(), groups),
-                          [groups](const Tensor& tensor) { return swap_conv_channels(tensor, groups); });
-    });
+    return to_.derived(weights_, fmt::format("swapped_{}", groups),
+                       [&] { return swap_conv_channels(*stored, groups); });
   }
 
   std::string transposed_weights(bool in_integers) {

@@ -62,13 +62,11 @@ Var layer_weights(const NodeWriter& w, const op::ConvT& conv) {
   const bool as_codes = keeps_codes(w, conv);
   const Constant stored = as_codes ? weight_codes(value.packed) : unpacked_weights(value);
   const bool inputs_first = conv.form != op::ConvForm::Forward;
-  Shape shape = stored.shape();
-  if (inputs_first) shape[0] = std::exchange(shape[1], shape[0] / conv.groups) * conv.groups;
+  const Constant ordered = inputs_first ? swap_conv_channels(stored, conv.groups) : stored;
+  Shape shape = ordered.shape();
   if (shape.size() == 3) shape.insert(shape.begin() + 2, 1);
   const Var weights =
-      w.program.parameter(stored.then(stored.dtype(), shape, [=, groups = conv.groups](const Tensor& t) {
-        return (inputs_first ? swap_conv_channels(t, groups) : t).reshaped(shape);
-      }));
+      w.program.parameter(ordered.then(ordered.dtype(), shape, [shape](const Tensor& t) { return t.reshaped(shape); }));
   if (!as_codes) return weights;
   Var real = w.program.temporary(DType::F32, shape);
   add_linear(w.program, "dequantize_linear", linear_operands(w.program, value.packed->scales), weights, real,

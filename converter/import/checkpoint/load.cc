@@ -17,9 +17,7 @@ using EntriesByName = std::map<std::string, const CheckpointEntry*, std::less<>>
 
 constexpr std::string_view kRangeSuffix = ".minq";
 
-bool holds_reals(DType dtype) {
-  return dtype == DType::F32 || dtype == DType::F16 || dtype == DType::BF16 || dtype == DType::F64;
-}
+bool holds_reals(DType dtype) { return computed_dtype(dtype) == DType::F32; }
 
 // A slot is named after its weight. Some prefixes are also likely names for a layer, so that weight has to exist.
 bool is_optimizer_state(std::string_view name, const EntriesByName& entries) {

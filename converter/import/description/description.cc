@@ -137,10 +137,6 @@ Lowered combine(const ForeignLayer& l) {
   return result;
 }
 
-Lowered activation(const ForeignLayer& l, ActivationKind kind, float alpha, float beta = 0) {
-  return l.b.activate(kind, l.input("X"), alpha, beta);
-}
-
 struct LayerRow {
   std::string_view op;
   std::string_view keys;  // its own, separated by spaces
@@ -169,13 +165,13 @@ constexpr LayerRow kDescribedLayers[] = {
     {"tanh", "", lower_activation<ActivationKind::Tanh>},
     {"gelu", "", lower_activation<ActivationKind::Gelu>},
     {"gelu_tanh", "", lower_activation<ActivationKind::GeluTanh>},
-    {"relu6", "", [](const ForeignLayer& l) { return activation(l, ActivationKind::Clip, 0, 6); }},
+    {"relu6", "", [](const ForeignLayer& l) { return activated(l, ActivationKind::Clip, 0, 6); }},
     {"leaky_relu", "slope",
-     [](const ForeignLayer& l) { return activation(l, ActivationKind::LeakyRelu, l.real("slope")); }},
-    {"swish", "", [](const ForeignLayer& l) { return activation(l, ActivationKind::Swish, 1); }},
+     [](const ForeignLayer& l) { return activated(l, ActivationKind::LeakyRelu, l.real("slope")); }},
+    {"swish", "", [](const ForeignLayer& l) { return activated(l, ActivationKind::Swish, 1); }},
     {"hard_sigmoid", "",
-     [](const ForeignLayer& l) { return activation(l, ActivationKind::HardSigmoid, 1.0F / 6, 0.5F); }},
-    {"hard_swish", "", [](const ForeignLayer& l) { return activation(l, ActivationKind::HardSwish, 1.0F / 6, 0.5F); }},
+     [](const ForeignLayer& l) { return activated(l, ActivationKind::HardSigmoid, 1.0F / 6, 0.5F); }},
+    {"hard_swish", "", [](const ForeignLayer& l) { return activated(l, ActivationKind::HardSwish, 1.0F / 6, 0.5F); }},
     {"prelu", "channels",
      [](const ForeignLayer& l) -> Lowered {
        const ValueId slopes = parameter(l, "weight", {l.count("channels", 1)});

@@ -43,9 +43,8 @@ std::optional<Shape> declared_shape(const wire::Tensor& tensor) {
 }
 
 ForeignOperand declared_type(const wire::Tensor& tensor) {
-  const DType dtype = stored_dtype(tensor.element()).value_or(DType::F32);
-  const bool is_float = dtype == DType::F16 || dtype == DType::BF16 || dtype == DType::F64;
-  return {.dtype = is_float ? DType::F32 : dtype, .shape = declared_shape(tensor)};
+  return {.dtype = computed_dtype(stored_dtype(tensor.element()).value_or(DType::F32)),
+          .shape = declared_shape(tensor)};
 }
 
 // Numbers and text, however deep in tuples.

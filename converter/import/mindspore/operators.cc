@@ -261,10 +261,6 @@ Lowered repeat(const ForeignLayer& l) {
   return l.b.add(op::TileT{}, {added.empty() ? l.input("X") : l.b.unsqueeze(l.input("X"), added), l.b.ints(repeats)});
 }
 
-Lowered activated(const ForeignLayer& l, ActivationKind kind, float alpha, float beta = 0) {
-  return l.b.activate(kind, l.input("X"), alpha, beta);
-}
-
 constexpr OperatorRow kMindIrRows[] = {
     {"Conv2D", "X W", conv2d},
     {"Conv2DExt", "X W Bias stride padding dilation groups", conv2d},
@@ -380,7 +376,7 @@ constexpr OperatorRow kMindIrRows[] = {
     {"Tile", "X multiples", repeat},
     {"BroadcastTo", "X shape",
      [](const ForeignLayer& l) -> Lowered {
-       return l.b.add(op::ExpandT{}, {l.input("X"), l.b.unary(UnaryKind::Abs, l.vector("shape"))});
+       return l.b.expand(l.input("X"), l.b.unary(UnaryKind::Abs, l.vector("shape")));
      }},
     {"ReverseV2", "X axis", lower_flip},
     {"Pad", "X", pad<false>},

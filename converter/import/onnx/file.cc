@@ -157,7 +157,7 @@ const onnx::ElementType& onnx_element_type(int32_t code) {
 DType onnx_computed_type(int32_t code) {
   const onnx::ElementType& type = onnx_element_type(code);
   if (!type.is_native()) unsupported("element type {}", type.name);
-  return type.dtype == DType::F16 || type.dtype == DType::BF16 || type.dtype == DType::F64 ? DType::F32 : type.dtype;
+  return computed_dtype(type.dtype);
 }
 
 std::optional<Shape> onnx_declared_shape(const onnx::Declaration& declaration) {

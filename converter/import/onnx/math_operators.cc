@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "converter/import/compose.h"
 #include "converter/import/onnx/layer.h"
 
 namespace bitfold {
@@ -127,23 +128,15 @@ ValueId biased_activation(OnnxLayer& layer) {
   return layer.build.activate(kKind, layer.optional(1) != kNoValue ? binary<Binary::Add>(layer) : layer.input());
 }
 
-// x where it is positive, and alpha * (exp(rate * x) - 1) elsewhere.
-ValueId exponential_unit(OnnxLayer& layer, float alpha, float rate) {
-  Builder& build = layer.build;
-  const ValueId x = layer.input();
-  const ValueId curve = build.affine(build.unary(Unary::Exp, build.affine(x, rate)), alpha, -alpha);
-  return build.where(build.binary(Binary::Less, x, build.scalar(0)), curve, x);
-}
-
-ValueId elu(OnnxLayer& layer) { return exponential_unit(layer, layer.real("alpha", 1), 1); }
+ValueId elu(OnnxLayer& layer) { return exponential_unit(layer.build, layer.input(), layer.real("alpha", 1), 1); }
 
 ValueId celu(OnnxLayer& layer) {
   const float alpha = layer.real("alpha", 1);
-  return exponential_unit(layer, alpha, 1 / alpha);
+  return exponential_unit(layer.build, layer.input(), alpha, 1 / alpha);
 }
 
 ValueId selu(OnnxLayer& layer) {
-  return layer.build.affine(exponential_unit(layer, layer.real("alpha", 1.67326319F), 1),
+  return layer.build.affine(exponential_unit(layer.build, layer.input(), layer.real("alpha", 1.67326319F), 1),
                             layer.real("gamma", 1.05070102F));
 }
 
@@ -194,7 +187,7 @@ ValueId hardmax(OnnxLayer& layer) {
   return along_class_axis(layer, [](Builder& build, ValueId x, int64_t axis) {
     const ValueId first = build.add(op::ArgExtremeT{.axis = axis, .keep_dims = true}, {x});
     const auto filled = [&](float value, ValueId like) {
-      return build.add(op::ExpandT{}, {build.scalar(value), build.shape_of(like)});
+      return build.expand(build.scalar(value), build.shape_of(like));
     };
     return build.add(op::ScatterElementsT{.axis = axis}, {filled(0, x), first, filled(1, first)});
   });

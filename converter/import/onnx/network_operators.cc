@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "converter/import/compose.h"
 #include "converter/import/onnx/layer.h"
 
 namespace bitfold {
@@ -49,9 +50,7 @@ ValueId conv_transpose_to_size(OnnxLayer& layer, op::ConvT conv, Ints size) {
   const ValueId none = build.ints({0, 0});
   const ValueId y = build.add(op::PadT{}, {whole, build.concat({none, start, none, build.minus(growth, start)}, 0)});
   if (layer.optional(2) == kNoValue) return y;
-  Ints per_channel(spatial + 1, 1);
-  per_channel[0] = -1;
-  return build.plus(y, build.reshape_to(layer.input(2), per_channel));
+  return build.plus(y, along_channels(build, layer.input(2), std::ssize(size) + 2));
 }
 
 ValueId conv_transpose(OnnxLayer& layer) {
@@ -244,7 +243,7 @@ ValueId resize(OnnxLayer& layer) {
   ValueId amounts = layer.input(by_size ? 3 : 2);
   if (layer.has("axes")) {
     ValueId unchanged = build.shape_of(layer.input());
-    if (!by_size) unchanged = build.add(op::ExpandT{}, {build.scalar(1), build.shape_of(unchanged)});
+    if (!by_size) unchanged = build.expand(build.scalar(1), build.shape_of(unchanged));
     amounts = build.add(op::ScatterElementsT{}, {unchanged, build.ints(layer.ints("axes")), amounts});
   }
   return build.add(resize_attributes(layer),

@@ -28,8 +28,7 @@ ValueId spread(OnnxLayer& layer, ValueId parameter, ValueId x, const OnnxScaling
   const std::optional<Shape> shape = build.graph[parameter].shape;
   parameter = build.cast(parameter, DType::F32);
   if (scaling.block > 0) {
-    const ValueId length = build.gather(build.shape_of(x), build.integer(scaling.axis), 0);
-    const ValueId positions = build.add(op::RangeT{}, {build.integer(0), length, build.integer(1)});
+    const ValueId positions = build.count_to(build.extent(x, scaling.axis));
     return build.gather(parameter, build.divide(positions, build.integer(scaling.block)), scaling.axis);
   }
   // With one scale the axis means nothing, and its default may lie outside x.

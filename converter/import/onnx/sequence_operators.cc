@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "converter/import/compose.h"
 #include "converter/import/onnx/layer.h"
 
 namespace bitfold {
@@ -82,10 +83,6 @@ ValueId merge_heads(Builder& build, ValueId x) {
   return build.reshape_to(build.transpose(x, {0, 2, 1, 3}), {0, 0, -1});
 }
 
-ValueId extent(Builder& build, ValueId x, int64_t axis) {
-  return build.gather(build.shape_of(x), build.integer(axis), 0);
-}
-
 ValueId additive_mask(Builder& build, ValueId allowed) {
   return build.where(allowed, build.scalar(0), build.scalar(-std::numeric_limits<float>::infinity()));
 }
@@ -95,11 +92,9 @@ ValueId attention_mask(OnnxLayer& layer, ValueId q, ValueId k) {
   ValueId mask = layer.optional(3);
   if (mask != kNoValue && layer.dtype(mask) == DType::Bool) mask = additive_mask(build, mask);
   if (!layer.flag("is_causal")) return mask;
-  const auto positions = [&](ValueId x) {
-    return build.add(op::RangeT{}, {build.integer(0), extent(build, x, 2), build.integer(1)});
-  };
+  const auto positions = [&](ValueId x) { return build.count_to(build.extent(x, 2)); };
   ValueId queries = build.unsqueeze(positions(q), {1});
-  if (layer.optional(4) != kNoValue) queries = build.plus(queries, extent(build, layer.input(4), 2));
+  if (layer.optional(4) != kNoValue) queries = build.plus(queries, build.extent(layer.input(4), 2));
   const ValueId causal = additive_mask(build, build.binary(Binary::LessOrEqual, positions(k), queries));
   return mask != kNoValue ? build.plus(mask, causal) : causal;
 }
@@ -121,7 +116,7 @@ ValueId attention(OnnxLayer& layer) {
     qkv[index] = x;
   }
   if (!layer.has("scale")) {
-    qkv[0] = build.divide(qkv[0], build.unary(op::UnaryKind::Sqrt, build.cast(extent(build, qkv[0], 3), DType::F32)));
+    qkv[0] = build.divide(qkv[0], build.unary(op::UnaryKind::Sqrt, build.cast(build.extent(qkv[0], 3), DType::F32)));
   }
   const ValueId mask = attention_mask(layer, qkv[0], qkv[1]);
   const ValueId y = build.add(op::AttentionT{.scale = layer.real("scale", 1)}, {qkv[0], qkv[1], qkv[2], mask});
@@ -179,12 +174,9 @@ ValueId sequence_at(OnnxLayer& layer) {
 }
 
 ValueId concat_from_sequence(OnnxLayer& layer) {
-  std::vector<ValueId> items = sequence_items(layer);
+  const std::vector<ValueId>& items = sequence_items(layer);
   const int64_t axis = layer.integer("axis");
-  if (layer.flag("new_axis")) {
-    for (ValueId& item : items) item = layer.build.unsqueeze(item, {axis});
-  }
-  return layer.build.concat(items, axis);
+  return layer.flag("new_axis") ? stack(layer.build, items, axis) : layer.build.concat(items, axis);
 }
 
 constexpr OnnxOperator kRows[] = {

@@ -1,4 +1,5 @@
 // Operators that make, cast, move or pick elements.
+#include "converter/import/compose.h"
 #include "converter/import/onnx/file.h"
 #include "converter/import/onnx/layer.h"
 
@@ -22,8 +23,6 @@ ValueId identity(OnnxLayer& layer) {
   return layer.build.graph[x].is_constant() ? x : layer.build.add(op::IdentityT{}, {x});
 }
 
-ValueId filled(Builder& build, ValueId scalar, ValueId shape) { return build.add(op::ExpandT{}, {scalar, shape}); }
-
 ValueId dropout(OnnxLayer& layer) {
   layer.ignore({"ratio", "seed", "is_test"});
   if (layer.optional(2) != kNoValue) {
@@ -31,8 +30,8 @@ ValueId dropout(OnnxLayer& layer) {
     if (!training || training.to_ints() != Ints{0}) unsupported("training mode");
   }
   const DType mask = layer.opset < 10 ? DType::F32 : DType::Bool;
-  layer.set_output(1, filled(layer.build, layer.build.constant(Tensor::scalar(1.0F).cast(mask)),
-                             layer.build.shape_of(layer.input())));
+  layer.set_output(1, layer.build.expand(layer.build.constant(Tensor::scalar(1.0F).cast(mask)),
+                                         layer.build.shape_of(layer.input())));
   return identity(layer);
 }
 
@@ -48,7 +47,7 @@ ValueId constant(OnnxLayer& layer) {
 
 ValueId constant_of_shape(OnnxLayer& layer) {
   const Tensor value = layer.has("value") ? layer.build.constant_of(layer.tensor("value")) : Tensor::scalar(0.0F);
-  return filled(layer.build, layer.build.constant(value.reshaped({})), layer.input());
+  return layer.build.expand(layer.build.constant(value.reshaped({})), layer.input());
 }
 
 ValueId convert(OnnxLayer& layer, DType to) {
@@ -152,17 +151,10 @@ ValueId compress(OnnxLayer& layer) {
   return build.gather(x, kept, layer.integer("axis", 0));
 }
 
-ValueId count_to(Builder& build, ValueId limit) {
-  return build.add(op::RangeT{}, {build.integer(0), limit, build.integer(1)});
-}
-
 // Column minus row, for each element of x's last two axes.
 ValueId diagonal_numbers(Builder& build, ValueId x) {
-  const auto along = [&](int64_t axis) {
-    return count_to(build, build.gather(build.shape_of(x), build.integer(axis), 0));
-  };
-  const ValueId columns = along(-1);
-  return build.minus(columns, build.unsqueeze(along(-2), {1}));
+  const ValueId columns = build.count_to(build.extent(x, -1));
+  return build.minus(columns, build.unsqueeze(build.count_to(build.extent(x, -2)), {1}));
 }
 
 ValueId trilu(OnnxLayer& layer) {
@@ -189,7 +181,7 @@ ValueId one_hot(OnnxLayer& layer) {
   Ints class_shape(static_cast<size_t>(rank), 1);
   class_shape[resolve_axis(axis, class_shape.size())] = -1;
   const ValueId depth = build.reshape_to(build.cast(layer.input(1), DType::I64), {});
-  const ValueId classes = build.reshape_to(count_to(build, depth), class_shape);
+  const ValueId classes = build.reshape_to(build.count_to(depth), class_shape);
   const ValueId indices = build.unsqueeze(build.cast(layer.input(), DType::I64), {axis});
   const ValueId from_start = build.binary(Binary::Equal, indices, classes);
   const ValueId hot =
@@ -210,14 +202,8 @@ bool channels_outermost(OnnxLayer& layer) {
 }
 
 ValueId depth_to_space(OnnxLayer& layer) {
-  Builder& build = layer.build;
   const int64_t block = block_size(layer);
-  const bool outermost = channels_outermost(layer);
-  const ValueId area = build.dims(layer.input(), 2, 4);
-  const ValueId lead = build.ints(outermost ? Ints{0, -1, block, block} : Ints{0, block, block, -1});
-  const ValueId cells = build.transpose(build.reshape(layer.input(), build.concat({lead, area}, 0)),
-                                        outermost ? Ints{0, 1, 4, 2, 5, 3} : Ints{0, 3, 4, 1, 5, 2});
-  return build.reshape(cells, build.concat({build.ints({0, 0}), build.times(area, build.integer(block))}, 0));
+  return spread_channels(layer.build, layer.input(), block, channels_outermost(layer));
 }
 
 ValueId space_to_depth(OnnxLayer& layer) {

@@ -183,10 +183,6 @@ Lowered softmax(const ForeignLayer& l) {
   return l.b.add(op::SoftmaxT{.axis = l.integer("axis", -1), .log = Log}, {l.input("X")});
 }
 
-Lowered activation(const ForeignLayer& l, ActivationKind kind, float alpha = 0, float beta = 0) {
-  return l.b.activate(kind, l.input("X"), alpha, beta);
-}
-
 constexpr OperatorRow kArithmeticRows[] = {
     {"elementwise_add", "add", "X Y", "Out", elementwise<BinaryKind::Add>},
     {"elementwise_sub", "subtract", "X Y", "Out", elementwise<BinaryKind::Sub>},
@@ -244,24 +240,22 @@ constexpr OperatorRow kArithmeticRows[] = {
     {"sigmoid", "sigmoid", "X", "Out", lower_activation<ActivationKind::Sigmoid>},
     {"tanh", "tanh", "X", "Out", lower_activation<ActivationKind::Tanh>},
     {"relu6", "relu6", "X", "Out",
-     [](const ForeignLayer& l) { return activation(l, ActivationKind::Clip, 0, l.real("threshold", 6)); }},
+     [](const ForeignLayer& l) { return activated(l, ActivationKind::Clip, 0, l.real("threshold", 6)); }},
     {"brelu", "hardtanh", "X", "Out",
-     [](const ForeignLayer& l) {
-       return activation(l, ActivationKind::Clip, l.real("t_min", 0), l.real("t_max", 24));
-     }},
+     [](const ForeignLayer& l) { return activated(l, ActivationKind::Clip, l.real("t_min", 0), l.real("t_max", 24)); }},
     {"leaky_relu", "leaky_relu", "X", "Out",
      [](const ForeignLayer& l) {
-       return activation(l, ActivationKind::LeakyRelu, l.real("alpha|negative_slope", 0.02F));
+       return activated(l, ActivationKind::LeakyRelu, l.real("alpha|negative_slope", 0.02F));
      }},
     {"swish silu", "swish silu", "X", "Out",
-     [](const ForeignLayer& l) { return activation(l, ActivationKind::Swish, l.real("beta", 1)); }},
+     [](const ForeignLayer& l) { return activated(l, ActivationKind::Swish, l.real("beta", 1)); }},
     {"hard_sigmoid", "hardsigmoid", "X", "Out",
      [](const ForeignLayer& l) {
-       return activation(l, ActivationKind::HardSigmoid, l.real("slope", 0.2F), l.real("offset", 0.5F));
+       return activated(l, ActivationKind::HardSigmoid, l.real("slope", 0.2F), l.real("offset", 0.5F));
      }},
     {"gelu", "gelu", "X", "Out",
      [](const ForeignLayer& l) {
-       return activation(l, l.flag("approximate") ? ActivationKind::GeluTanh : ActivationKind::Gelu);
+       return activated(l, l.flag("approximate") ? ActivationKind::GeluTanh : ActivationKind::Gelu);
      }},
     {"hard_swish", "hardswish", "X", "Out", hard_swish},
     {"prelu", "prelu", "X Alpha", "Out", prelu},

@@ -119,7 +119,7 @@ Lowered prior_box(const ForeignLayer& l) {
   const ValueId reach = pairs_of(b, prior_reaches(l), {0, 2});
   ValueId boxes = b.concat({b.divide(b.minus(centres, reach), image), b.divide(b.plus(centres, reach), image)}, 3);
   if (l.flag("clip", true)) boxes = b.activate(op::ActivationKind::Clip, boxes, 0, 1);
-  return std::vector{boxes, b.add(op::ExpandT{}, {b.floats(l.reals("variances")), b.shape_of(boxes)})};
+  return std::vector{boxes, b.expand(b.floats(l.reals("variances")), b.shape_of(boxes))};
 }
 
 Lowered box_coder(const ForeignLayer& l) {

@@ -103,7 +103,7 @@ Lowered pooling(const ForeignLayer& l) {
 // An absent scale or bias, as a vector that changes nothing.
 ValueId channel_vector(const ForeignLayer& l, std::string_view slot, float neutral) {
   if (l.has(slot)) return l.input(slot);
-  return l.b.add(op::ExpandT{}, {l.b.scalar(neutral), l.b.shape_of(l.input("Mean"))});
+  return l.b.expand(l.b.scalar(neutral), l.b.shape_of(l.input("Mean")));
 }
 
 Lowered batch_norm(const ForeignLayer& l) {
@@ -154,7 +154,7 @@ ValueId resize_factors(const ForeignLayer& l, int64_t spatial_rank) {
   constexpr std::string_view kFactors = "Scale|scale";
   if (l.has("SizeTensor|OutSize")) return kNoValue;
   if (!l.is_constant(kFactors)) {
-    const ValueId spatial = l.b.add(op::ExpandT{}, {l.input(kFactors), l.b.ints({spatial_rank})});
+    const ValueId spatial = l.b.expand(l.input(kFactors), l.b.ints({spatial_rank}));
     return l.b.concat({l.b.floats({1, 1}), spatial}, 0);
   }
   std::vector<float> factors = l.reals(kFactors);
@@ -205,13 +205,7 @@ Lowered grid_sample(const ForeignLayer& l) {
 
 Lowered pixel_shuffle(const ForeignLayer& l) {
   const int64_t factor = l.count("upscale_factor");
-  return in_layer_layout(l, "X", 4, [&](ValueId x) {
-    Builder& b = l.b;
-    const ValueId size = b.dims(x, 2, 4);
-    const ValueId cells = b.reshape(x, b.concat({b.ints({0, -1, factor, factor}), size}, 0));
-    return b.reshape(b.transpose(cells, {0, 1, 4, 2, 5, 3}),
-                     b.concat({b.ints({0, 0}), b.times(size, b.integer(factor))}, 0));
-  });
+  return in_layer_layout(l, "X", 4, [&](ValueId x) { return spread_channels(l.b, x, factor, true); });
 }
 
 Lowered channel_shuffle(const ForeignLayer& l) {

@@ -169,7 +169,7 @@ std::optional<int> code_named(std::string_view name) {
 DType computed_dtype(int64_t code) {
   const std::optional<DType> dtype = dtype_of_code(code);
   if (!dtype) unsupported("elements of type {}", element_name(code));
-  return dtype == DType::F16 || dtype == DType::BF16 || dtype == DType::F64 ? DType::F32 : *dtype;
+  return bitfold::computed_dtype(*dtype);
 }
 
 Program parse_program_desc(const MappedFile& file) {

@@ -69,9 +69,7 @@ struct ChannelRows {
 ChannelRows channel_rows(const Constant& weights, int64_t axis) {
   if (axis <= 0) return {weights};
   if (axis != 1 || weights.shape().size() < 2) unsupported("quantization along axis {}", axis);
-  Shape shape = weights.shape();
-  std::swap(shape[0], shape[1]);
-  return {weights.then(weights.dtype(), shape, [](const Tensor& t) { return swap_conv_channels(t, 1); }), true};
+  return {swap_conv_channels(weights, 1), true};
 }
 
 using WeightRule = float (*)(float stored, float threshold, float largest);

@@ -10,8 +10,6 @@
 namespace bitfold::paddle {
 namespace {
 
-ValueId expanded(Builder& b, ValueId x, ValueId shape) { return b.add(op::ExpandT{}, {x, shape}); }
-
 // `str_value` holds integers that the float `value` cannot.
 ValueId fill_value(const ForeignLayer& l, DType dtype) {
   const std::string text = l.text("str_value");
@@ -30,12 +28,12 @@ Lowered fill_constant(const ForeignLayer& l) {
   if (known && l.is_constant(kShape) && element_count(l.integers(kShape)) == 1) {
     return l.b.constant(known.reshaped(l.integers(kShape)));
   }
-  return l.has(kShape) ? expanded(l.b, value, l.vector(kShape)) : value;
+  return l.has(kShape) ? l.b.expand(value, l.vector(kShape)) : value;
 }
 
 Lowered fill_like(const ForeignLayer& l) {
   const int64_t code = l.integer("dtype", -1);
-  return expanded(l.b, fill_value(l, code < 0 ? l.dtype("X") : computed_dtype(code)), l.b.shape_of(l.input("X")));
+  return l.b.expand(fill_value(l, code < 0 ? l.dtype("X") : computed_dtype(code)), l.b.shape_of(l.input("X")));
 }
 
 Lowered fill_batch_size_like(const ForeignLayer& l) {
@@ -45,7 +43,7 @@ Lowered fill_batch_size_like(const ForeignLayer& l) {
   std::vector<ValueId> parts{size};
   if (batch != shape.begin()) parts.insert(parts.begin(), l.b.ints({shape.begin(), batch}));
   if (batch + 1 != shape.end()) parts.push_back(l.b.ints({batch + 1, shape.end()}));
-  return expanded(l.b, fill_value(l, computed_dtype(l.integer("dtype"))), l.b.concat(parts, 0));
+  return l.b.expand(fill_value(l, computed_dtype(l.integer("dtype"))), l.b.concat(parts, 0));
 }
 
 Lowered assign_value(const ForeignLayer& l) {
@@ -149,11 +147,11 @@ Lowered slice(const ForeignLayer& l) {
 // A size of -1 keeps the input's.
 Lowered expand(const ForeignLayer& l) {
   constexpr std::string_view kShape = "Shape|expand_shapes_tensor|shape";
-  return expanded(l.b, l.input("X"), l.b.unary(op::UnaryKind::Abs, l.vector(kShape)));
+  return l.b.expand(l.input("X"), l.b.unary(op::UnaryKind::Abs, l.vector(kShape)));
 }
 
 Lowered expand_as(const ForeignLayer& l) {
-  return expanded(l.b, l.input("X"), l.has("Y") ? l.b.shape_of(l.input("Y")) : l.vector("target_shape"));
+  return l.b.expand(l.input("X"), l.has("Y") ? l.b.shape_of(l.input("Y")) : l.vector("target_shape"));
 }
 
 // The input and the repeats are both padded with leading ones, to the rank of the result.
@@ -164,7 +162,7 @@ Lowered tile(const ForeignLayer& l) {
   const ValueId given =
       l.vector("RepeatTimes|repeat_times_tensor|repeat_times|ExpandTimes|expand_times_tensor|expand_times");
   const ValueId repeats = l.b.slice(l.b.concat({ones, given}, 0), 0, -rank, Builder::kEnd);
-  return l.b.add(op::TileT{}, {l.rank("X") < rank ? expanded(l.b, l.input("X"), ones) : l.input("X"), repeats});
+  return l.b.add(op::TileT{}, {l.rank("X") < rank ? l.b.expand(l.input("X"), ones) : l.input("X"), repeats});
 }
 
 Lowered meshgrid(const ForeignLayer& l) {
@@ -173,7 +171,7 @@ Lowered meshgrid(const ForeignLayer& l) {
   for (const ValueId axis : grids) sizes.push_back(l.b.shape_of(axis));
   const ValueId shape = l.b.concat(sizes, 0);
   for (size_t i = 0; i < grids.size(); ++i) {
-    grids[i] = expanded(l.b, along_channels(l.b, grids[i], static_cast<int64_t>(grids.size() - i) + 1), shape);
+    grids[i] = l.b.expand(along_channels(l.b, grids[i], static_cast<int64_t>(grids.size() - i) + 1), shape);
   }
   return grids;
 }
@@ -243,8 +241,7 @@ Lowered embedding(const ForeignLayer& l) {
 
 Lowered one_hot(const ForeignLayer& l) {
   Builder& b = l.b;
-  const ValueId classes =
-      b.add(op::RangeT{}, {b.integer(0), l.scalar("depth_tensor|depth", DType::I64, 0), b.integer(1)});
+  const ValueId classes = b.count_to(l.scalar("depth_tensor|depth", DType::I64, 0));
   const ValueId ids = b.unsqueeze(b.cast(l.input("X"), DType::I64), {-1});
   return b.cast(b.binary(op::BinaryKind::Equal, ids, classes), DType::F32);
 }
