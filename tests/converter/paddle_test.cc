@@ -156,5 +156,13 @@ TEST_CASE("A Paddle export reads back with the same float result") {
   }
 }
 
+TEST_CASE("A Paddle export names the node that it refuses, whatever follows it") {
+  test::GraphMaker maker;
+  const ValueId x = maker.input({2, 3});
+  const ValueId places = maker.transpose(maker.add(op::NonZeroT{}, {x}), {1, 0});
+  const Graph graph = maker.finish({maker.relu(maker.reshape(maker.add(op::GatherNdT{}, {x, places}), {-1, 1}))});
+  CHECK_THROWS_WITH(check_exportable(graph, target_for("a.pdmodel")), Contains("NonZero") && Contains("'layer0'"));
+}
+
 }  // namespace
 }  // namespace bitfold::paddle

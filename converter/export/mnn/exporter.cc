@@ -1,11 +1,9 @@
 #include "converter/export/mnn/exporter.h"
 
-#include <fmt/format.h>
-
 #include "converter/export/lowering.h"
 #include "converter/export/mnn/layers.h"
 #include "converter/export/mnn/operators.h"
-#include "converter/import/builder.h"
+#include "converter/export/refusals.h"
 #include "encoder/bfm.h"
 #include "graph/topology.h"
 #include "passes/passes.h"
@@ -34,22 +32,12 @@ void write_net(const Graph& original, NetWriter& net) {
     net.stem = names[id];
     tensors.set(id, net.input(names[id], graph[id]));
   }
-  std::map<std::string, std::string> lacks;
+  Refusals refusals;
   for (const Node& node : graph.nodes) {
     net.stem = node.name();
-    in_context(node.describe(), [&] {
-      try {
-        write_node(net, tensors, graph, node);
-      } catch (const UnsupportedError& error) {
-        const std::string_view what = error.what();
-        lacks.emplace(fmt::format("{}{}{}", node.type(), what.empty() ? "" : " with ", what), node.name());
-      }
-    });
+    refusals.attempt(node, [&] { write_node(net, tensors, graph, node); });
   }
-  std::string message;
-  for (const auto& [what, layer] : lacks) message += fmt::format("\n  {}, first at '{}'", what, layer);
-  require(lacks.empty(), "these cannot be written for MNN; cut the model with --outputs, or choose another format:{}",
-          message);
+  refusals.fail_if_any("MNN");
   for (const ValueId id : graph.outputs) net.add_output(names[id], tensors.real(id), graph[id].dtype);
   net.finish();
 }

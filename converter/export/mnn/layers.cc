@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "encoder/idst.h"
 
@@ -110,7 +111,7 @@ class ConvWriter {
       codes_.resize(static_cast<size_t>(element_count(shape_)));
       unpack_codes(*weights_.packed, 0, codes_);
     } else {
-      floats_ = weights_.packed ? unpack(*weights_.packed) : weights_.constant->load();
+      floats_ = unpacked_weights(weights_).load();
     }
   }
 

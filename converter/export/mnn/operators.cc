@@ -6,6 +6,7 @@
 
 #include "converter/export/mnn/kinds.h"
 #include "converter/export/mnn/layers.h"
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "encoder/idst.h"
 
@@ -408,7 +409,7 @@ TensorId ValueTensors::stored(ValueId id) {
   const Value& value = graph_[id];
   // A value that is neither written nor constant follows a node that was refused.
   if (!tensor && (net_.is_dry_run() || !value.is_constant())) tensor = net_.scalar(0);
-  if (!tensor) tensor = net_.constant(value.packed ? unpack(*value.packed) : value.constant->load());
+  if (!tensor) tensor = net_.constant(unpacked_weights(value).load());
   return *tensor;
 }
 

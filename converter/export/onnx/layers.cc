@@ -5,6 +5,7 @@
 
 #include "converter/export/lowering.h"
 #include "converter/export/onnx/weights.h"
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "encoder/idst.h"
 
@@ -44,9 +45,8 @@ class OnnxLayerTranslator {
     const int limit = to_.target.dense_code_limit;
     if (limit >= INT8_MAX || packed_->bits < 8 || has_one_filter_per_channel(conv_, *packed_)) return;
     if (conv_.form == op::ConvForm::Transposed && to_.dialect.onnxruntime) return;  // it runs in float
-    std::vector<int8_t> codes(static_cast<size_t>(element_count(packed_->shape)));
-    unpack_codes(*packed_, 0, codes);
-    require(std::ranges::all_of(codes, [&](int code) { return std::abs(code) <= limit; }),
+    const Tensor codes = unpacked_codes(*packed_);
+    require(std::ranges::all_of(codes.values<int8_t>(), [&](int code) { return std::abs(code) <= limit; }),
             "its weights have codes beyond ±{}, which would saturate on x86 without VNNI; quantize the float model "
             "straight to this output, or use --target onnxruntime-vnni",
             limit);
@@ -79,7 +79,7 @@ class OnnxLayerTranslator {
     const std::string sums = dense ? writer_.add("MatMulInteger", {input[0], codes, input[2]})
                                    : writer_.add("ConvInteger", {input[0], codes, input[2]}, conv_attributes());
     const std::string scales = writer_.constant(Tensor::of(per_channel_shape(), packed_->scales), "scales");
-    const std::string floats = writer_.add("Cast", {sums}, {{"to", int64_t{onnx_type_of(DType::F32).code}}});
+    const std::string floats = writer_.cast(sums, DType::F32);
     return plus_bias(writer_.add("Mul", {floats, writer_.add("Mul", {input[1], scales})}));
   }
 

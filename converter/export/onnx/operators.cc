@@ -31,7 +31,7 @@ Names with_index_inputs(OnnxTranslator& to, const Node& node, size_t first_index
 
 std::string read_cast(OnnxTranslator& to, ValueId id, DType dtype) {
   if (id == kNoValue || to.graph[id].dtype == dtype) return to.read(id);
-  return to.writer.add("Cast", {to.read(id)}, {{"to", int64_t{onnx_type_of(dtype).code}}});
+  return to.writer.cast(to.read(id), dtype);
 }
 
 // An empty list of axes means all of them to us, but not to every runtime.
@@ -81,7 +81,7 @@ std::string softmax(OnnxTranslator& to, const Node& node) {
 std::string pool(OnnxTranslator& to, const Node& node) {
   const op::PoolT& pool = *node.as<op::PoolT>();
   const bool average = pool.kind == op::PoolKind::Average;
-  if (pool.extent == op::PoolExtent::Adaptive) unsupported("adaptive max pooling over uneven parts");
+  if (pool.extent == op::PoolExtent::Adaptive) unsupported("adaptive windows of unequal sizes");
   if (pool.extent == op::PoolExtent::Global) {
     return to.writer.add(average ? "GlobalAveragePool" : "GlobalMaxPool", to.read_all(node));
   }
@@ -251,7 +251,7 @@ std::string single_result(OnnxTranslator& to, const Node& node) {
                         {to.read(node.input(0)), to.read(node.input(1)), read_cast(to, node.input(2), DType::I64),
                          to.read(node.input(3)), to.read(node.input(4))},
                         {flag("center_point_box", node.as<op::NmsT>()->center_boxes)});
-    default: unsupported("{}", node.type());
+    default: unsupported("");
   }
 }
 

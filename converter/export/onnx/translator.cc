@@ -30,22 +30,11 @@ void OnnxTranslator::translate() {
     if (graph[id].packed) writer.rename(name, names_[static_cast<size_t>(id)]);
     writer.declare_output(names_[static_cast<size_t>(id)], graph[id]);
   }
-  if (problems_.empty()) return;
-  std::string list;
-  for (const auto& [what, where] : problems_) list += fmt::format("\n  {}, in {}", what, where);
-  fail("ONNX cannot express these; cut them off with --outputs, or write a .bfm:{}", list);
+  refusals_.fail_if_any("ONNX");
 }
 
 void OnnxTranslator::translate(const std::vector<Node>& nodes) {
-  for (const Node& node : nodes) {
-    try {
-      translate(node);
-    } catch (const UnsupportedError& error) {
-      problems_.try_emplace(error.what(), node.describe());
-    } catch (const InputError& error) {
-      fail("{}: {}", node.describe(), error.what());
-    }
-  }
+  for (const Node& node : nodes) refusals_.attempt(node, [&] { translate(node); });
 }
 
 void OnnxTranslator::translate(const Node& node) {
@@ -95,8 +84,7 @@ std::string OnnxTranslator::read_int64(ValueId id, size_t wanted_rank) {
     return writer.constant(constant->load().cast(DType::I64).reshaped(Shape(wanted_rank, constant->size())), "ints");
   }
   std::string name = read(id);
-  if (graph[id].dtype != DType::I64)
-    name = writer.add("Cast", {name}, {{"to", int64_t{onnx_type_of(DType::I64).code}}});
+  if (graph[id].dtype != DType::I64) name = writer.cast(name, DType::I64);
   return has_rank ? name : writer.add("Reshape", {name, writer.ints(Ints(wanted_rank, -1))});
 }
 

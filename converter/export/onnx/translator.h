@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "converter/export/onnx/writer.h"
+#include "converter/export/refusals.h"
 #include "graph/target.h"
 
 namespace bitfold {
@@ -62,7 +63,7 @@ class OnnxTranslator {
   std::unordered_set<ValueId> tables_;
   std::map<std::pair<ValueId, std::string>, std::string> derived_;
   bool rounds_activations_ = false;
-  std::map<std::string, std::string> problems_;
+  Refusals refusals_;
 };
 
 // Each gives the names of the node's results.

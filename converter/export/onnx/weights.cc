@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "encoder/idst.h"
 
@@ -9,12 +10,6 @@ namespace bitfold {
 namespace {
 
 using Packed = std::shared_ptr<const PackedWeights>;
-
-Tensor unpacked_codes(const PackedWeights& weights) {
-  Tensor codes(DType::I8, weights.shape);
-  unpack_codes(weights, 0, codes.values<int8_t>());
-  return codes;
-}
 
 Constant lazy_codes(const Packed& weights, Shape shape, WeightOrder order) {
   if (order == WeightOrder::Swapped) std::swap(shape[0], shape[1]);
@@ -177,7 +172,7 @@ std::string onnx_table_rows(OnnxTranslator& to, ValueId table, const std::string
     return spread_over_blocks(to, table, rows(block_table(to, table, role, values)));
   };
   const std::string codes = rows(onnx_weight_codes(to, table, WeightOrder::Ours));
-  const std::string floats = writer.add("Cast", {codes}, {{"to", int64_t{onnx_type_of(DType::F32).code}}});
+  const std::string floats = writer.cast(codes, DType::F32);
   const std::string scaled = writer.add("Mul", {floats, entries("row_scales", grid.scales)});
   return grid.symmetric() ? scaled : writer.add("Add", {scaled, entries("offsets", grid.offsets)});
 }

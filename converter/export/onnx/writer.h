@@ -49,6 +49,9 @@ class OnnxWriter {
   // An empty name is an absent input. Types of ONNX Runtime's own start with "com.microsoft.".
   Names add(std::string_view type, const Names& inputs, const Attributes& attributes, size_t outputs);
   std::string add(std::string_view type, const Names& inputs, const Attributes& attributes = {});
+  std::string cast(const std::string& x, DType to) {
+    return add("Cast", {x}, {{"to", int64_t{onnx_type_of(to).code}}});
+  }
   // `branch` adds the nodes of branch 0 or 1, and declares its outputs.
   Names add_if(const std::string& condition, size_t outputs, const std::function<void(size_t)>& branch);
   // Gives a result that nothing has read yet its lasting name, through an Identity if this layer did not compute it.

@@ -4,6 +4,7 @@
 
 #include "converter/export/lowering.h"
 #include "converter/export/paddle/node_writer.h"
+#include "converter/export/refusals.h"
 #include "converter/import/builder.h"
 #include "converter/import/type_hints.h"
 #include "converter/output_files.h"
@@ -54,22 +55,16 @@ class GraphWriter {
       in_context(names_[static_cast<size_t>(id)], [&] { program_.feed(declare(id)); });
     }
     for (const ValueId id : graph_.inputs) round_input(id);
-    std::map<std::string, std::string> lacks;
+    Refusals refusals;
     for (const Node& node : graph_.nodes) {
-      try {
-        add_node(node);
-      } catch (const UnsupportedError& error) {
-        const std::string_view what = error.what();
-        lacks.emplace(fmt::format("{}{}{}", node.type(), what.empty() ? "" : " with ", what), node.name());
-        for (const ValueId id : node.outputs) {
-          if (id != kNoValue) variable(id) = Var{"", graph_[id].dtype, graph_[id].shape.value_or(Shape())};
-        }
+      // What follows a node that cannot be written may have no shape, and that is not its own fault.
+      const auto lacks_shape = [&](ValueId id) { return id != kNoValue && !graph_[id].shape; };
+      if (std::ranges::none_of(node.inputs, lacks_shape) && refusals.attempt(node, [&] { add_node(node); })) continue;
+      for (const ValueId id : node.outputs) {
+        if (id != kNoValue) variable(id) = Var{"", graph_[id].dtype, graph_[id].shape.value_or(Shape())};
       }
     }
-    std::string message;
-    for (const auto& [what, layer] : lacks) message += fmt::format("\n  {}, first at '{}'", what, layer);
-    require(lacks.empty(),
-            "these cannot be written for Paddle; cut the model with --outputs, or choose another format:{}", message);
+    refusals.fail_if_any("Paddle");
     for (const ValueId id : graph_.outputs) {
       require(variable(id).has_value(), "the output '{}' is a constant", graph_[id].name);
       program_.fetch(*variable(id));
@@ -92,8 +87,6 @@ class GraphWriter {
   }
 
   void add_node(const Node& node) {
-    // What follows a node that cannot be written may have no shape, and that is not its own fault.
-    if (std::ranges::any_of(node.inputs, [&](ValueId id) { return id != kNoValue && !graph_[id].shape; })) return;
     program_.stem = node.name();
     NodeWriter writer{program_, graph_, node, variables_, {}, is_static_};
     const bool only_rounds = node.as<op::IdentityT>() != nullptr && graph_[node.outputs[0]].quantization;

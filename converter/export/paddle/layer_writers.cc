@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "converter/export/paddle/node_writer.h"
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "converter/import/paddle/program.h"
 #include "encoder/idst.h"
@@ -34,11 +35,7 @@ void add_linear(ProgramWriter& program, std::string_view type, SlotList operands
 }
 
 Constant weight_codes(const std::shared_ptr<const PackedWeights>& packed) {
-  return {DType::I8, packed->shape, [packed] {
-            Tensor codes(DType::I8, packed->shape);
-            unpack_codes(*packed, 0, codes.values<int8_t>());
-            return codes;
-          }};
+  return {DType::I8, packed->shape, [packed] { return unpacked_codes(*packed); }};
 }
 
 // Whether the weights can be written as integers. If not, they are written as the floats that they stand for.
@@ -169,11 +166,6 @@ bool floors_plain_positions(const NodeWriter& w, const op::ResizeT& resize) {
 }
 
 }  // namespace
-
-Constant unpacked_weights(const Value& value) {
-  if (value.constant) return *value.constant;
-  return {DType::F32, value.packed->shape, [packed = value.packed] { return unpack(*packed); }};
-}
 
 void write_rounding(ProgramWriter& program, const Var& x, const Var& rounded, const Quantization& quantization) {
   if (quantization.per_channel() || quantization.zero_point() != 128) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "converter/export/lowering.h"
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "converter/import/paddle/program.h"
 

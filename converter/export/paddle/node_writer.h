@@ -40,9 +40,6 @@ bool has_paddle_form(const Graph& graph, const Node& node);
 // quantize_linear and dequantize_linear, from x to `rounded`.
 void write_rounding(ProgramWriter& program, const Var& x, const Var& rounded, const Quantization& quantization);
 
-// Weights that are packed, as floats.
-Constant unpacked_weights(const Value& value);
-
 void write_conv(const NodeWriter& w, const op::ConvT& conv);
 void write_pool(const NodeWriter& w, const op::PoolT& pool);
 void write_resize(const NodeWriter& w, const op::ResizeT& resize);
