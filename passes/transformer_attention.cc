@@ -101,12 +101,19 @@ class AttentionMatcher {
       } else {
         continue;
       }
+      if (enlarges(node->inputs[mask.scores_slot], id)) continue;
       std::optional<Scores> scores = scores_of(node->inputs[mask.scores_slot], masks_left - 1);
       if (!scores) continue;
       scores->masks.push_back(mask);
       return scores;
     }
     return std::nullopt;
+  }
+
+  // Attention broadcasts the mask to the scores, and never the scores to the mask.
+  bool enlarges(ValueId scores, ValueId masked) const {
+    const KnownShapes& known = rewriter_.shapes;
+    return known.rank(scores) && known.rank(masked) && !known.same(scores, masked);
   }
 
   // Adding so low a number to a score gives that number exactly.

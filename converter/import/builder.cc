@@ -215,7 +215,11 @@ ValueId Builder::reduce(op::ReduceKind kind, ValueId x, const Ints& axes, bool k
   return add(op::ReduceT{.kind = kind, .keep_dims = keep_dims}, {x, axes.empty() ? kNoValue : ints(axes)});
 }
 
-ValueId Builder::transpose(ValueId x, Ints perm) { return add(op::TransposeT{.perm = std::move(perm)}, {x}); }
+ValueId Builder::transpose(ValueId x, Ints perm) {
+  // Paddle and MindSpore count axes from the end here too, which ONNX does not allow.
+  for (int64_t& axis : perm) axis = static_cast<int64_t>(resolve_axis(axis, perm.size()));
+  return add(op::TransposeT{.perm = std::move(perm)}, {x});
+}
 
 ValueId Builder::concat(std::vector<ValueId> parts, int64_t axis) {
   return add(op::ConcatT{.axis = axis}, std::move(parts));

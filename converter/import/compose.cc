@@ -94,7 +94,8 @@ std::vector<ValueId> recurrent_stack(Builder& b, ValueId x, const std::vector<Re
 
 std::pair<ValueId, ValueId> same_typed_operands(const ForeignLayer& l) {
   if (l.dtype("X") == l.dtype("Y")) return {l.input("X"), l.input("Y")};
-  if (l.dtype("Y") == DType::F32) return {l.b.cast(l.input("X"), DType::F32), l.input("Y")};
+  if (l.dtype("Y") == DType::F32 || l.dtype("X") == DType::Bool)
+    return {l.b.cast(l.input("X"), l.dtype("Y")), l.input("Y")};
   return {l.input("X"), l.b.cast(l.input("Y"), l.dtype("X"))};
 }
 

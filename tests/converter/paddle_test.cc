@@ -164,5 +164,43 @@ TEST_CASE("A Paddle export names the node that it refuses, whatever follows it")
   CHECK_THROWS_WITH(check_exportable(graph, target_for("a.pdmodel")), Contains("NonZero") && Contains("'layer0'"));
 }
 
+TEST_CASE_METHOD(ProgramFixture, "A backward slice of Paddle 2 ends at -1, and is written as a forward one") {
+  program.add("strided_slice", {{"Input", {x}}}, {{"Out", {y}}},
+              {{"axes", Shape{3}}, {"starts", Shape{1}}, {"ends", Shape{-1}}, {"strides", Shape{-1}}});
+  Graph graph = read_model(save());
+  CHECK(run(graph, {1, 2, 3, 4}) == std::vector<float>{2, 1, 4, 3});
+
+  const auto path = folder / "again.pdmodel";
+  optimize(graph, target_for(path));
+  OutputFiles files;
+  write_model(graph, path, target_for(path), files);
+  files.commit();
+  CHECK_FALSE(list_model(path).operators.contains("strided_slice"));
+  CHECK(run(read_model(path), {1, 2, 3, 4}) == std::vector<float>{2, 1, 4, 3});
+}
+
+TEST_CASE_METHOD(ProgramFixture, "A permutation's negative axes are resolved, since ONNX takes none") {
+  program.apply("transpose2", x, y, {{"axis", Shape{0, -1, -2, 1}}});
+  CHECK(read_model(save()).nodes.at(0).as<op::TransposeT>()->perm == Shape{0, 3, 2, 1});
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle's mean over uneven padding is refused") {
+  program.apply("pool2d", x, y,
+                {{"pooling_type", std::string("avg")},
+                 {"ksize", Shape{1, 2}},
+                 {"strides", Shape{1, 1}},
+                 {"padding_algorithm", std::string("SAME")},
+                 {"exclusive", false}});
+  CHECK_THROWS_WITH(read_model(save()), Contains("pool2d: uneven padding"));
+}
+
+TEST_CASE("A resize to one centred cell is not written for Paddle") {
+  test::GraphMaker maker;
+  const op::ResizeT linear{.interpolation = op::Interpolation::Linear};
+  const Graph graph =
+      maker.finish({maker.add(linear, {maker.input({1, 2, 4, 4}), kNoValue, maker.ints({1, 2, 1, 3})})});
+  CHECK_THROWS_WITH(check_exportable(graph, target_for("a.pdmodel")), Contains("Resize with an output of one cell"));
+}
+
 }  // namespace
 }  // namespace bitfold::paddle

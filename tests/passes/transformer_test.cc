@@ -104,6 +104,13 @@ TEST_CASE("a rotary embedding must split its axis in the middle") {
   CHECK_THAT(operators_after(m, m.rotated(x, m.ints({3}))), !Catch::Contains("Rotary"));
 }
 
+TEST_CASE("a mask that is larger than the scores is not taken into attention") {
+  Exporter m;
+  const ValueId k = m.input({kFreeDim, 2, 6, 8});
+  const ValueId scores = m.plus(m.scores(m.input({kFreeDim, 2, 1, 8}), k), m.weights({5, 6}));
+  CHECK_THAT(operators_after(m, m.product(m.add(op::SoftmaxT{}, {scores}), k)), !Catch::Contains("Attention"));
+}
+
 TEST_CASE("attention is recognized with each kind of mask") {
   Exporter m;
   const ValueId q = m.input({kFreeDim, 2, kFreeDim, 8});

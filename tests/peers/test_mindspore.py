@@ -104,6 +104,11 @@ class Layers(nn.Cell):
             x.mean((2, 3)) + x.sum(axis=(2, 3)) - ops.amax(x, (2, 3)),
             ops.softmax(x.reshape(2, -1, 5).transpose(0, 2, 1), 1),
             ops.tile(ops.clamp(x, -1.0, 0.5), (1, 2, 1, 1)),
+            ops.adaptive_avg_pool2d(x[0], (1, 1)),
+            (x > 0) * (x * 9).astype(ms.int32),
+            ((x > 0) * x + 1) / 3,
+            mint.sum(x > 0, 1),
+            mint.mean((x * 9).astype(ms.int32), 1, dtype=ms.float32),
         )
 
 

@@ -64,6 +64,13 @@ def test_float_export_of_layers(family, tmp_path):
     assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source)) == {}
 
 
+def test_float_export_of_backward_slices(tmp_path):
+    feeds = {"x": normal(2, 4, 9, 10)}
+    source = save_program(tmp_path, "json", feeds, lambda x: [x[:, 1:, ::-2, 6::-3], x[:, :, -2:1:-1]])
+    bitfold("convert", source, "-o", tmp_path / "out.pdmodel")
+    assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source)) == {}
+
+
 @pytest.mark.parametrize("case", HARD_CASES, ids=lambda case: case.name)
 def test_float_export_of_a_hard_case(case, tmp_path):
     bitfold("convert", case / "model.onnx", "-o", tmp_path / "out.pdmodel")

@@ -169,6 +169,7 @@ def movements(x):
         *paddle.chunk(x, 2, axis=-1),
         paddle.stack(paddle.unbind(x, 1)[::-1], axis=-1),
         x[:, 1:, 7:1:-2, -1],
+        x[:, :, ::-2, 6::-3],
         x.flatten(1, 2).unsqueeze([0, -1]).squeeze(-1),
         x.reshape([paddle.shape(x)[0], 0, -1]),
         x[:, :1].expand([2, -1, 3, -1, -1]),

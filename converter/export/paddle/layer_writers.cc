@@ -242,13 +242,20 @@ void write_resize(const NodeWriter& w, const op::ResizeT& resize) {
   AttributeList attributes = resize_extent(w, inputs);
   const bool corners = resize.coordinates == op::Coordinates::AlignCorners;
   const bool plain = resize.coordinates == op::Coordinates::Asymmetric;
+  // For an output of one cell, Paddle samples at the input's start and not in its middle.
+  const bool is_centred = resize.coordinates == op::Coordinates::HalfPixel;
+  const bool is_cubic = resize.interpolation == op::Interpolation::Cubic;
+  for (const size_t axis : {2, 3}) {
+    const bool shrinks_to_one = w.out().shape[axis] == 1 && w.in(0).shape[axis] != 1;
+    if (shrinks_to_one && !corners && (is_centred || is_cubic)) unsupported("an output of one cell along an axis");
+  }
   std::string method = "bilinear";
   if (resize.interpolation == op::Interpolation::Nearest) {
     method = "nearest";
     if (corners ? resize.rounding != op::NearestRounding::HalfUp : !floors_plain_positions(w, resize)) {
       unsupported("this rounding of positions");
     }
-  } else if (resize.interpolation == op::Interpolation::Cubic) {
+  } else if (is_cubic) {
     method = "bicubic";
     if (plain || resize.cubic_a != -0.75F || resize.exclude_outside) unsupported("this cubic kernel");
   }

@@ -184,17 +184,32 @@ void write_slice(const NodeWriter& w) {
   std::iota(axes.begin(), axes.end(), 0);
   if (w.has(3)) axes = w.known_ints(3);
   for (int64_t& axis : axes) axis = static_cast<int64_t>(resolve_axis(axis, w.out().shape.size()));
-  SlotList inputs{{"Input", {w.in(0)}}};
   const bool is_known = w.value(1).constant && w.value(2).constant;
-  AttributeList attributes{
-      {"axes", axes}, {"decrease_axis", Ints()}, {"infer_flags", Ints(axes.size(), is_known ? 1 : -1)}};
-  for (const size_t bound : {1, 2}) {
-    const bool is_constant = w.value(bound).constant.has_value();
-    attributes.emplace_back(bound == 1 ? "starts" : "ends", is_constant ? w.known_ints(bound) : Ints());
-    if (!is_constant) inputs.push_back({bound == 1 ? "StartsTensor" : "EndsTensor", {w.in(bound)}});
+  Var x = w.in(0);
+  Ints starts = w.value(1).constant ? w.known_ints(1) : Ints();
+  Ints ends = w.value(2).constant ? w.known_ints(2) : Ints();
+  Ints steps = w.has(4) ? w.known_ints(4) : Ints(axes.size(), 1);
+  // Paddle 2 and 3 differ on where a backward slice ends, so it becomes a forward slice of the flipped tensor.
+  Ints flipped;
+  for (size_t i = 0; i < axes.size() && is_known; ++i) {
+    if (steps.at(i) > 0) continue;
+    flipped.push_back(axes[i]);
+    starts.at(i) = -1 - starts.at(i);
+    ends.at(i) = -1 - ends.at(i);
+    steps[i] = -std::max(steps[i], -Builder::kEnd);
   }
-  const bool is_strided = w.has(4) && w.known_ints(4) != Ints(axes.size(), 1);
-  if (is_strided) attributes.emplace_back("strides", w.known_ints(4));
+  if (!flipped.empty()) x = w.program.apply("flip", x, w.program.temporary(x.dtype, x.shape), {{"axis", flipped}});
+
+  SlotList inputs{{"Input", {x}}};
+  if (!w.value(1).constant) inputs.push_back({"StartsTensor", {w.in(1)}});
+  if (!w.value(2).constant) inputs.push_back({"EndsTensor", {w.in(2)}});
+  AttributeList attributes{{"axes", axes},
+                           {"decrease_axis", Ints()},
+                           {"infer_flags", Ints(axes.size(), is_known ? 1 : -1)},
+                           {"starts", starts},
+                           {"ends", ends}};
+  const bool is_strided = steps != Ints(axes.size(), 1);
+  if (is_strided) attributes.emplace_back("strides", steps);
   w.program.add(is_strided ? "strided_slice" : "slice", inputs, {{"Out", {w.out()}}}, attributes);
 }
 

@@ -286,9 +286,13 @@ class GraphReader {
 
     const std::vector<ValueId> values = row->lower(layer).values;
     Item result{.operands = layer.results, .is_tuple = layer.results.size() > 1 || type == "Split"};
-    if (type.ends_with("Shape")) result = {{{.dtype = DType::I64}}};
+    if (type.ends_with("Shape")) result = {};
     result.operands.resize(std::max(values.size(), result.operands.size()));
-    for (size_t i = 0; i < values.size(); ++i) result.operands[i].id = values[i];
+    for (size_t i = 0; i < values.size(); ++i) {
+      result.operands[i].id = values[i];
+      // The declared type leaves out promotions: the product of truth values and reals is declared as truth values.
+      result.operands[i].dtype = b_.graph[values[i]].dtype;
+    }
     if (!node.scope().empty()) b_.bind(node.scope(), values[0]);
     return result;
   }

@@ -100,8 +100,12 @@ Lowered pool(const ForeignLayer& l) {
 template <op::PoolKind Kind>
 Lowered adaptive_pool(const ForeignLayer& l) {
   const Ints size = spatial(l, "output_size", 2);
-  if (size == Ints{1, 1}) return l.b.add(op::PoolT{.kind = Kind, .extent = op::PoolExtent::Global}, {l.input("X")});
-  return l.b.add(op::PoolT{.kind = Kind, .extent = op::PoolExtent::Adaptive, .kernel = size}, {l.input("X")});
+  op::PoolT pool{.kind = Kind, .extent = op::PoolExtent::Global};
+  if (size != Ints{1, 1}) pool = {.kind = Kind, .extent = op::PoolExtent::Adaptive, .kernel = size};
+  const std::optional<Shape>& shape = l.list("X")[0].shape;
+  if (!shape || shape->size() != 3) return l.b.add(pool, {l.input("X")});
+  // One image, with no batch axis.
+  return l.b.squeeze(l.b.add(pool, {l.b.unsqueeze(l.input("X"), {0})}), {0});
 }
 
 Lowered bias_add(const ForeignLayer& l) {
@@ -227,7 +231,8 @@ Lowered binary(const ForeignLayer& l) {
 
 // Integers may give a real quotient.
 Lowered quotient(const ForeignLayer& l) {
-  const DType dtype = l.results.empty() ? l.dtype("X") : l.results[0].dtype;
+  const bool has_reals = l.dtype("X") == DType::F32 || l.dtype("Y") == DType::F32;
+  const DType dtype = has_reals ? DType::F32 : l.results.empty() ? l.dtype("X") : l.results[0].dtype;
   const auto typed = [&](std::string_view slot) {
     return l.dtype(slot) == dtype ? l.input(slot) : l.b.cast(l.input(slot), dtype);
   };
@@ -237,7 +242,10 @@ Lowered quotient(const ForeignLayer& l) {
 template <ReduceKind Kind>
 Lowered reduce(const ForeignLayer& l) {
   if (l.flag("skip_mode") && !l.has("axis")) return l.input("X");
-  return l.b.reduce(Kind, l.input("X"), l.integers("axis"), l.flag("keep_dims"));
+  ValueId x = l.input("X");
+  if (l.type == "SumExt" && l.dtype("X") == DType::Bool) x = l.b.cast(x, DType::I64);
+  if (l.type == "MeanExt" && l.dtype("X") != DType::F32) x = l.b.cast(x, DType::F32);
+  return l.b.reduce(Kind, x, l.integers("axis"), l.flag("keep_dims"));
 }
 
 template <bool Log>

@@ -46,19 +46,18 @@ Lowered convolution(const ForeignLayer& l) {
   return add_convolution(l, conv, real_weights(l, "Filter", 0));
 }
 
-// Paddle pads a transposed convolution as it would pad a forward one over the same input.
-Ints transposed_same_pads(const ForeignLayer& l, const Ints& strides) {
-  const Shape& filter = l.shape("Filter");
-  require(l.rank("Input") == l.rank("Filter") && strides.size() + 2 == filter.size(),
-          "the input, the filter and the strides disagree on the number of axes");
+// The pads of a forward window over the operand in `slot`. Paddle gives a transposed convolution these too.
+Ints same_pads(const ForeignLayer& l, std::string_view slot, const Ints& kernel, const Ints& strides) {
+  require(kernel.size() + 2 == l.shape(slot).size() && strides.size() == kernel.size(),
+          "the input, the kernel and the strides disagree on the number of axes");
   Ints pairs;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
-    const int64_t size = l.shape("Input")[axis + (l.text("data_format").ends_with('C') ? 1 : 2)];
+    const int64_t size = l.shape(slot)[axis + (l.text("data_format").ends_with('C') ? 1 : 2)];
     const int64_t stride = strides[axis];
     require(stride > 0, "a stride is {}, but must be positive", stride);
     if (size == kFreeDim && stride > 1) unsupported("SAME padding on an input of free size");
     const int64_t last_step = stride == 1 ? 1 : (size - 1) % stride + 1;
-    const int64_t total = std::max<int64_t>(filter[axis + 2] - last_step, 0);
+    const int64_t total = kernel[axis] > last_step ? kernel[axis] - last_step : 0;
     pairs.insert(pairs.end(), {total / 2, total - total / 2});
   }
   return starts_then_ends(pairs);
@@ -67,13 +66,23 @@ Ints transposed_same_pads(const ForeignLayer& l, const Ints& strides) {
 Lowered transposed_convolution(const ForeignLayer& l) {
   op::ConvT conv = convolution_settings(l);
   conv.form = op::ConvForm::Transposed;
-  if (pads_as_same(l)) conv.pads = transposed_same_pads(l, conv.strides);
+  const Shape& filter = l.shape("Filter");
+  if (pads_as_same(l)) conv.pads = same_pads(l, "Input", {filter.begin() + 2, filter.end()}, conv.strides);
   conv.output_size = l.integers("output_size");
   if (conv.output_size.empty()) conv.output_padding = l.integers("output_padding");
   const ValueId stored = real_weights(l, "Filter", 1);
   const ValueId quantized = conv.groups == 1 ? outputs_first(l.b, stored) : kNoValue;
   if (quantized != kNoValue) return add_convolution(l, conv, quantized);
-  return add_convolution(l, conv, l.b.transposed_conv_weights(stored, conv.groups, l.shape("Filter").size() - 2));
+  return add_convolution(l, conv, l.b.transposed_conv_weights(stored, conv.groups, filter.size() - 2));
+}
+
+// Paddle counts no more padding at the end of an axis than there is at its start.
+void check_counted_padding(const ForeignLayer& l, const op::PoolT& pool) {
+  const Ints pads = pads_as_same(l) ? same_pads(l, "X", pool.kernel, pool.strides) : pool.pads;
+  const size_t rank = pool.kernel.size();
+  for (size_t axis = 0; axis < rank && pads.size() == 2 * rank; ++axis) {
+    if (pads[rank + axis] > pads[axis]) unsupported("uneven padding that is counted");
+  }
 }
 
 Lowered pooling(const ForeignLayer& l) {
@@ -96,6 +105,7 @@ Lowered pooling(const ForeignLayer& l) {
     pool.pad_mode = pads_as_same(l) ? op::PadMode::SameUpper : op::PadMode::Explicit;
     pool.ceil_mode = l.flag("ceil_mode") && !pads_as_same(l);
     pool.count_padding = type == "avg" && !l.flag("exclusive", true);
+    if (pool.count_padding) check_counted_padding(l, pool);
   }
   return in_layer_layout(l, "X", std::ssize(kernel) + 2, [&](ValueId x) { return l.b.add(pool, {x}); });
 }

@@ -133,10 +133,20 @@ Lowered unstack(const ForeignLayer& l) {
   return parts;
 }
 
+// In a ProgramDesc, a backward slice with the end -1 runs through the first element. JSON has no such attribute.
+ValueId slice_ends(const ForeignLayer& l, ValueId steps) {
+  const ValueId ends = l.vector("EndsTensor|EndsTensorList|ends");
+  if (steps == kNoValue || !l.settings.contains("ends")) return ends;
+  Builder& b = l.b;
+  const ValueId is_open = b.binary(op::BinaryKind::And, b.binary(op::BinaryKind::Less, steps, b.integer(0)),
+                                   b.binary(op::BinaryKind::Equal, ends, b.integer(-1)));
+  return b.where(is_open, b.integer(-Builder::kEnd), ends);
+}
+
 Lowered slice(const ForeignLayer& l) {
+  const ValueId steps = l.optional_vector("StridesTensor|StridesTensorList|strides");
   const ValueId part = l.b.add(op::SliceT{}, {l.input("Input"), l.vector("StartsTensor|StartsTensorList|starts"),
-                                              l.vector("EndsTensor|EndsTensorList|ends"), l.vector("axes"),
-                                              l.optional_vector("StridesTensor|StridesTensorList|strides")});
+                                              slice_ends(l, steps), l.vector("axes"), steps});
   Builder::Ints dropped = l.integers("decrease_axis");
   // Before Paddle had scalars, one axis always stayed.
   const bool keeps_one = !l.results.empty() && l.results[0].shape && !l.results[0].shape->empty();
