@@ -51,11 +51,13 @@ TEST_CASE("one message lists every unsupported operator and attribute") {
 
 TEST_CASE("a head that cannot be read can be cut off") {
   const test::ScratchFolder folder;
-  const fs::path model = save_onnx(folder / "model.onnx",
-                                   [](OnnxWriter& writer) { return writer.add("Det", {writer.add("Relu", {"x"})}); });
+  const fs::path model = save_onnx(folder / "model.onnx", [](OnnxWriter& writer) {
+    return writer.add("Det", {writer.add("Sin", {writer.add("Relu", {"x"})})});
+  });
   const Graph graph = read_model(model, {.outputs = {"layer/Relu"}});
   CHECK(graph.nodes.size() == 1);
   CHECK(graph[graph.outputs.at(0)].name == "layer/Relu");
+  CHECK(read_model(model, {.outputs = {"layer/Relu,layer/Sin"}}).outputs.size() == 2);
 }
 
 TEST_CASE("a node that reads an unknown name is named") {

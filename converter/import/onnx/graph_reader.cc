@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "converter/import/foreign_layer.h"
 #include "graph/limits.h"
 #include "graph/topology.h"
 
@@ -114,7 +115,7 @@ OnnxGraphReader::OnnxGraphReader(OnnxFile& file) : file_(file) {
   }
 }
 
-Graph OnnxGraphReader::read(const std::vector<std::string>& outputs) {
+Graph OnnxGraphReader::read(const std::vector<std::string>& output_lists) {
   const onnx::Graph& graph = file_.model().graph();
   require(graph.outputs_size() > 0, "the model has no outputs");
   read_initializers(graph);
@@ -124,6 +125,11 @@ Graph OnnxGraphReader::read(const std::vector<std::string>& outputs) {
       return std::find(node.outputs().begin(), node.outputs().end(), name) != node.outputs().end();
     });
   };
+  // Only the model can tell a list with commas from a name that holds one.
+  std::vector<std::string> outputs;
+  for (const std::string& list : output_lists) {
+    for (const std::string_view name : split_words(list, is_computed(list) ? '\0' : ',')) outputs.emplace_back(name);
+  }
   if (!outputs.empty() && std::ranges::all_of(outputs, is_computed)) {
     read_nodes(graph.nodes(), outputs);
     for (const std::string& name : outputs) {

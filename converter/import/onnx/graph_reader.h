@@ -19,8 +19,8 @@ class OnnxGraphReader {
  public:
   explicit OnnxGraphReader(OnnxFile& file);
 
-  // If nodes compute all of `outputs`, the graph ends there instead of at the model's own outputs.
-  Graph read(const std::vector<std::string>& outputs);
+  // If nodes compute all the tensors in `output_lists`, the graph ends there instead of at the model's own outputs.
+  Graph read(const std::vector<std::string>& output_lists);
 
   Builder build;
   OnnxFacts facts;
