@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "converter/export/paddle/node_writer.h"
+#include "converter/export/unpacked.h"
 #include "converter/import/builder.h"
 #include "converter/import/paddle/program.h"
 #include "encoder/idst.h"
@@ -34,11 +35,7 @@ void add_linear(ProgramWriter& program, std::string_view type, SlotList operands
 }
 
 Constant weight_codes(const std::shared_ptr<const PackedWeights>& packed) {
-  return {DType::I8, packed->shape, [packed] {
-            Tensor codes(DType::I8, packed->shape);
-            unpack_codes(*packed, 0, codes.values<int8_t>());
-            return codes;
-          }};
+  return {DType::I8, packed->shape, [packed] { return unpacked_codes(*packed); }};
 }
 
 // Whether the weights can be written as integers. If not, they are written as the floats that they stand for.
@@ -62,13 +59,11 @@ Var layer_weights(const NodeWriter& w, const op::ConvT& conv) {
   const bool as_codes = keeps_codes(w, conv);
   const Constant stored = as_codes ? weight_codes(value.packed) : unpacked_weights(value);
   const bool inputs_first = conv.form != op::ConvForm::Forward;
-  Shape shape = stored.shape();
-  if (inputs_first) shape[0] = std::exchange(shape[1], shape[0] / conv.groups) * conv.groups;
+  const Constant ordered = inputs_first ? swap_conv_channels(stored, conv.groups) : stored;
+  Shape shape = ordered.shape();
   if (shape.size() == 3) shape.insert(shape.begin() + 2, 1);
   const Var weights =
-      w.program.parameter(stored.then(stored.dtype(), shape, [=, groups = conv.groups](const Tensor& t) {
-        return (inputs_first ? swap_conv_channels(t, groups) : t).reshaped(shape);
-      }));
+      w.program.parameter(ordered.then(ordered.dtype(), shape, [shape](const Tensor& t) { return t.reshaped(shape); }));
   if (!as_codes) return weights;
   Var real = w.program.temporary(DType::F32, shape);
   add_linear(w.program, "dequantize_linear", linear_operands(w.program, value.packed->scales), weights, real,
@@ -172,11 +167,6 @@ bool floors_plain_positions(const NodeWriter& w, const op::ResizeT& resize) {
 
 }  // namespace
 
-Constant unpacked_weights(const Value& value) {
-  if (value.constant) return *value.constant;
-  return {DType::F32, value.packed->shape, [packed = value.packed] { return unpack(*packed); }};
-}
-
 void write_rounding(ProgramWriter& program, const Var& x, const Var& rounded, const Quantization& quantization) {
   if (quantization.per_channel() || quantization.zero_point() != 128) {
     unsupported("an output rounded for another runtime; quantize the float model straight to .pdmodel");
@@ -252,13 +242,20 @@ void write_resize(const NodeWriter& w, const op::ResizeT& resize) {
   AttributeList attributes = resize_extent(w, inputs);
   const bool corners = resize.coordinates == op::Coordinates::AlignCorners;
   const bool plain = resize.coordinates == op::Coordinates::Asymmetric;
+  // For an output of one cell, Paddle samples at the input's start and not in its middle.
+  const bool is_centred = resize.coordinates == op::Coordinates::HalfPixel;
+  const bool is_cubic = resize.interpolation == op::Interpolation::Cubic;
+  for (const size_t axis : {2, 3}) {
+    const bool shrinks_to_one = w.out().shape[axis] == 1 && w.in(0).shape[axis] != 1;
+    if (shrinks_to_one && !corners && (is_centred || is_cubic)) unsupported("an output of one cell along an axis");
+  }
   std::string method = "bilinear";
   if (resize.interpolation == op::Interpolation::Nearest) {
     method = "nearest";
     if (corners ? resize.rounding != op::NearestRounding::HalfUp : !floors_plain_positions(w, resize)) {
       unsupported("this rounding of positions");
     }
-  } else if (resize.interpolation == op::Interpolation::Cubic) {
+  } else if (is_cubic) {
     method = "bicubic";
     if (plain || resize.cubic_a != -0.75F || resize.exclude_outside) unsupported("this cubic kernel");
   }
