@@ -47,6 +47,7 @@ constexpr std::array<ElementType, 16> kElementTypes = {{
 constexpr std::array<std::string_view, 4> kPadModes = {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"};
 constexpr std::array<std::string_view, 4> kPadFills = {"constant", "reflect", "edge", "wrap"};
 constexpr std::array<std::string_view, 3> kGridFills = {"zeros", "reflection", "border"};
+constexpr std::array<std::string_view, 2> kRoiCoordinates = {"output_half_pixel", "half_pixel"};
 constexpr std::array<std::string_view, 3> kInterpolations = {"nearest", "linear", "cubic"};
 constexpr std::array<std::string_view, 3> kOldGridInterpolations = {"nearest", "bilinear", "bicubic"};
 constexpr std::array<std::string_view, 4> kCoordinates = {"half_pixel", "pytorch_half_pixel", "align_corners",

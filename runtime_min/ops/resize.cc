@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "graph/limits.h"
@@ -254,11 +255,73 @@ void plan_grid_sample(const op::GridSampleT& attributes, Call& call) {
   });
 }
 
+// The cells along one axis that each bin of a box averages, with their weights.
+std::vector<std::map<int64_t, float>> roi_bins(const op::RoiAlignT& roi, float from, float to, int64_t count,
+                                               int64_t size) {
+  constexpr float kMostSamples = 4096;
+  const float start = from * roi.scale - (roi.half_pixel ? 0.5F : 0);
+  const float length = (to - from) * roi.scale;
+  const float step = (roi.half_pixel ? length : std::max(length, 1.0F)) / static_cast<float>(count);
+  const float samples = roi.samples > 0 ? static_cast<float>(roi.samples) : std::ceil(step);
+  require(samples <= kMostSamples, "a box from {} to {} takes {} samples across each bin; the limit is {}", from, to,
+          samples, kMostSamples);
+  std::vector<std::map<int64_t, float>> bins(static_cast<size_t>(count));
+  const auto last = static_cast<float>(size - 1);
+  for (size_t bin = 0; bin < bins.size() && size > 0; ++bin) {
+    for (int i = 0; static_cast<float>(i) < samples; ++i) {
+      const float position = start + static_cast<float>(bin) * step + (static_cast<float>(i) + 0.5F) * step / samples;
+      if (!(position >= -1 && position <= last + 1)) continue;
+      const float inside = std::clamp(position, 0.0F, last);
+      const int64_t cell = std::min(static_cast<int64_t>(inside), size - 1);
+      const float fraction = inside - static_cast<float>(cell);
+      bins[bin][cell] += (1 - fraction) / samples;
+      if (cell + 1 < size) bins[bin][cell + 1] += fraction / samples;
+    }
+  }
+  return bins;
+}
+
+void plan_roi_align(const op::RoiAlignT& roi, Call& call) {
+  const Operand x = call.input(0, DType::F32, Layout::ChannelsLast);
+  const Operand boxes = call.input(1, DType::F32);
+  const Operand images = call.input(2, DType::I64);
+  if (x.rank() != 4 || images.rank() != 1 || boxes.shape != Shape{images.shape[0], 4}) {
+    fail("boxes {} in images {} cannot sample shape {}", to_string(boxes.shape), to_string(images.shape),
+         to_string(x.shape));
+  }
+  const int64_t channels = x.shape[1];
+  const Operand y = call.output(0, DType::F32, {boxes.shape[0], channels, roi.height, roi.width}, Layout::ChannelsLast);
+  if (y.size() == 0) return;
+  call.step([=, box_size = y.size() / y.shape[0]] {
+    parallel_for(y.shape[0], [&](int64_t index) {
+      const int64_t image = images.data<int64_t>()[index];
+      require(image >= 0 && image < x.shape[0], "box {} is in image {} of {}", index, image, x.shape[0]);
+      const float* box = boxes.data<float>() + 4 * index;
+      float* pixel = y.data<float>() + index * box_size;
+      std::fill_n(pixel, box_size, 0.0F);
+      const auto column_bins = roi_bins(roi, box[0], box[2], roi.width, x.shape[3]);
+      for (const auto& rows : roi_bins(roi, box[1], box[3], roi.height, x.shape[2])) {
+        for (const auto& columns : column_bins) {
+          for (const auto& [row, row_weight] : rows) {
+            for (const auto& [column, column_weight] : columns) {
+              const float weight = row_weight * column_weight;
+              const float* cell = x.data<float>() + ((image * x.shape[2] + row) * x.shape[3] + column) * channels;
+              sum_weighted_rows(cell, 1, 0, channels, &weight, pixel, pixel);
+            }
+          }
+          pixel += channels;
+        }
+      }
+    });
+  });
+}
+
 }  // namespace
 
 void add_resize_ops(Registry& registry) {
   registry.add(plan_resize);
   registry.add(plan_grid_sample);
+  registry.add(plan_roi_align);
 }
 
 }  // namespace bitfold

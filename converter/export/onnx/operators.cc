@@ -161,6 +161,16 @@ std::string grid_sample(OnnxTranslator& to, const Node& node) {
                         flag("align_corners", sample.align_corners)});
 }
 
+std::string roi_align(OnnxTranslator& to, const Node& node) {
+  const op::RoiAlignT& roi = *node.as<op::RoiAlignT>();
+  return to.writer.add("RoiAlign", to.read_all(node),
+                       {{"output_height", roi.height},
+                        {"output_width", roi.width},
+                        {"sampling_ratio", roi.samples},
+                        {"spatial_scale", roi.scale},
+                        {"coordinate_transformation_mode", spelled(onnx::kRoiCoordinates, roi.half_pixel)}});
+}
+
 // ONNX's layer multiplies its input by weights of its own, which are the identity here.
 Names recurrent(OnnxTranslator& to, const Node& node) {
   OnnxWriter& writer = to.writer;
@@ -246,6 +256,7 @@ std::string single_result(OnnxTranslator& to, const Node& node) {
     case NonZero: return direct("NonZero");
     case Resize: return resize(to, node);
     case GridSample: return grid_sample(to, node);
+    case RoiAlign: return roi_align(to, node);
     case Nms:
       return writer.add("NonMaxSuppression",
                         {to.read(node.input(0)), to.read(node.input(1)), read_cast(to, node.input(2), DType::I64),

@@ -259,6 +259,17 @@ ValueId grid_sample(OnnxLayer& layer) {
                          {layer.input(0), layer.input(1)});
 }
 
+ValueId roi_align(OnnxLayer& layer) {
+  layer.only("mode", "avg");
+  const op::RoiAlignT roi{
+      .height = layer.integer("output_height", 1),
+      .width = layer.integer("output_width", 1),
+      .samples = layer.integer("sampling_ratio", 0),
+      .scale = layer.real("spatial_scale", 1),
+      .half_pixel = layer.choice("coordinate_transformation_mode", onnx::kRoiCoordinates, layer.opset >= 16)};
+  return layer.build.add(roi, {layer.input(0), layer.input(1), layer.input(2)});
+}
+
 ValueId non_max_suppression(OnnxLayer& layer) {
   return layer.build.add(op::NmsT{.center_boxes = layer.flag("center_point_box")},
                          {layer.input(0), layer.input(1), layer.optional(2), layer.optional(3), layer.optional(4)});
@@ -283,6 +294,7 @@ constexpr OnnxOperator kRows[] = {
     {"NonMaxSuppression", non_max_suppression},
     {"RMSNormalization", rms_norm},
     {"Resize", resize},
+    {"RoiAlign", roi_align},
     {"SimplifiedLayerNormalization", rms_norm},
     {"Upsample", early_resize},
     {"com.microsoft.SkipLayerNormalization", skip_layer_norm<false>},

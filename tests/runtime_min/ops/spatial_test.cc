@@ -126,6 +126,17 @@ TEST_CASE("GridSample reads between and beyond cells") {
   CHECK(holds(sampled(op::PadFill::Reflect), {1, 1, 1, 3}, {1.5F, 1, 2.5F}));
 }
 
+TEST_CASE("RoiAlign averages each part of a box") {
+  const auto aligned = [](bool half_pixel, int64_t image) {
+    const Tensor box = Tensor::of<float>({1, 4}, {1, 1, 3, 3});
+    return OpCase(op::RoiAlignT{.width = 2, .half_pixel = half_pixel}, {counting({2, 1, 4, 4}), box, ints({image})})
+        .result();
+  };
+  CHECK(holds(aligned(true, 0), {1, 1, 1, 2}, {7, 8}));
+  CHECK(holds(aligned(false, 1), {1, 1, 1, 2}, {25.5F, 26.5F}));
+  CHECK_THROWS_WITH(aligned(true, 2), Catch::Contains("image 2 of 2"));
+}
+
 TEST_CASE("overlapping boxes are suppressed") {
   const Tensor boxes = Tensor::of<float>({1, 3, 4}, {0, 0, 4, 4, 0, 0, 4, 3, 8, 8, 9, 9});
   const Tensor scores = Tensor::of<float>({1, 2, 3}, {2, 3, 1, 5, 0, 0});
