@@ -88,7 +88,8 @@ int run_command_line(const std::vector<std::string>& words, std::ostream& out, s
     console.message(error.what());
     return kExitBadInput;
   } catch (const std::bad_alloc&) {
-    console.message("out of memory; a lower --memory-limit, fewer --threads or smaller samples need less");
+    console.message(
+        "out of memory; fewer --threads, smaller inputs or, when quantizing, a lower --memory-limit need less");
   } catch (const std::exception& error) {
     console.message(error.what());
   }

@@ -1,6 +1,7 @@
 #include "evaluation/text.h"
 
 #include <fmt/format.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <cctype>
@@ -12,17 +13,10 @@ namespace {
 
 // The length of the character that starts the text, or 0 if it is malformed or a control character.
 size_t printable_length(std::string_view text) {
-  const auto byte = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0; };
-  if (byte(0) < 0x80) return byte(0) >= 0x20 && byte(0) != 0x7F ? 1 : 0;
-  const size_t length = byte(0) >= 0xF0 ? 4 : byte(0) >= 0xE0 ? 3 : 2;
-  int code = byte(0) & (0xFF >> length);
-  for (size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xC0) != 0x80) return 0;
-    code = code << 6 | (byte(i) & 0x3F);
-  }
-  const int least = length == 4 ? 0x10000 : length == 3 ? 0x800 : 0xA0;
-  const bool reserved = (code >= 0xD800 && code < 0xE000) || code == 0xFFFE || code == 0xFFFF || code > 0x10FFFF;
-  return byte(0) >= 0xC2 && code >= least && !reserved ? length : 0;
+  utf8proc_int32_t code = 0;
+  const auto length = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
+  const bool forbidden_in_xml = code == 0xFFFE || code == 0xFFFF;
+  return length > 0 && utf8proc_category(code) != UTF8PROC_CATEGORY_CC && !forbidden_in_xml ? length : 0;
 }
 
 }  // namespace

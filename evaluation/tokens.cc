@@ -13,10 +13,12 @@ Tokens::Tokens(const Graph& graph, const std::vector<Tensor>& inputs) {
     const std::string name = lower_case(graph[graph.inputs[i]].name);
     const auto mentions = [&](std::string_view word) { return name.find(word) != std::string::npos; };
     const Tensor& input = inputs[i];
-    if (input.rank() != 2 || input.dtype() == DType::F32 || input.size() == 0) continue;
+    if (input.rank() != 2 || input.size() == 0) continue;
     if (mentions("mask")) {
-      mask = &input;
-    } else if (ids_.empty() && !mentions("pos") && !mentions("type") && !mentions("segment")) {
+      // Other values would make it a mask that is added to scores, where zero marks the real tokens.
+      if (std::ranges::all_of(input.to_floats(), [](float value) { return value == 0 || value == 1; })) mask = &input;
+    } else if (input.dtype() != DType::F32 && ids_.empty() && !mentions("pos") && !mentions("type") &&
+               !mentions("segment")) {
       ids_ = input.to_ints();
       batch_ = input.shape()[0];
       length_ = input.shape()[1];

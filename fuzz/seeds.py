@@ -53,6 +53,7 @@ def arrays_and_images() -> Seeds:
     exif = Image.Exif()
     exif[0x0112] = 6
     formats = {"JPEG": "L RGB CMYK", "PNG": "1 L P RGBA", "BMP": "1 P RGB", "GIF": "P", "PPM": "L RGB"}
+    formats["WEBP"] = "RGB RGBA"
     for name, modes in formats.items():
         for mode in modes.split():
             picture.convert(mode).save(file := io.BytesIO(), name, exif=exif, progressive=mode == "RGB")

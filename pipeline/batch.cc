@@ -133,6 +133,8 @@ class BatchRunner {
       for (const auto& path : job_outputs(job)) {
         const bool may_have_parts = has_extension(path, ".onnx") || has_extension(path, ".pdmodel");
         for (const auto& part : may_have_parts ? model_files(path) : std::vector{path}) files.push_back(part);
+        const std::filesystem::path mnn_weights = path.string() + ".weight";
+        if (has_extension(path, ".mnn") && std::filesystem::exists(mnn_weights)) files.push_back(mnn_weights);
       }
       return files_hash(files);
     } catch (const InputError&) {

@@ -40,7 +40,7 @@ class SamplePlan {
       description_ =
           counted(measured_.size(), "sample") + (reused ? " that also served to fit, which flatters the result" : "");
     } else if (calibration_) {
-      hold_back(job.gates.on_accuracy() || !job.labels.empty() || !job.baseline.empty());
+      hold_back(job.gates.on_accuracy() || !job.labels.empty() || !job.label_values.empty() || !job.baseline.empty());
     }
   }
 

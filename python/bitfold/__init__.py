@@ -58,7 +58,9 @@ def _to_json(options: dict[str, Any]) -> str:
     return json.dumps({key: value for key, value in options.items() if value is not None}, default=plain)
 
 
-def _run(command: str, options: dict[str, Any], check: bool, metric: Metric | None = None) -> Result:
+def _run(command: str, options: dict[str, Any], check: bool, metric: Metric | str | None = None) -> Result:
+    if isinstance(metric, str):
+        options["metric"], metric = metric, None
     label_values: list[int] = []
     if not isinstance(options.get("labels"), str | os.PathLike | None):
         label_values = [operator.index(label) for label in options.pop("labels")]
@@ -86,7 +88,7 @@ def quantize(
     calibration: Data | None = None,
     eval: Data | None = None,
     labels: Labels | None = None,
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     check: bool = True,
     **options: Any,
 ) -> Result:
@@ -101,7 +103,7 @@ def compare(
     data: Data,
     *,
     labels: Labels | None = None,
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     check: bool = True,
     **options: Any,
 ) -> Result:

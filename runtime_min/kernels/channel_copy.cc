@@ -19,7 +19,12 @@ void copy_piece(const ChannelCopy::Piece& piece, const uint8_t* from, int64_t fr
   const int64_t bytes = piece.bytes;
   const auto selection = hn::LoadU(d, piece.selection.data());
   const uint8_t* const end = to + pixels * to_stride;
-  if (!piece.shuffled) {
+  constexpr int64_t kWidest = hn::MaxLanes(DU8());
+  if (!piece.shuffled && bytes % kWidest == 0) {
+    for (; to != end; from += from_stride, to += to_stride) {
+      for (int64_t i = 0; i < bytes; i += kWidest) hn::StoreU(hn::LoadU(DU8(), from + i), DU8(), to + i);
+    }
+  } else if (!piece.shuffled) {
     for (; to != end; from += from_stride, to += to_stride) {
       for (int64_t i = 0; i < bytes; i += 16) hn::StoreU(hn::LoadU(d, from + i), d, to + i);
     }

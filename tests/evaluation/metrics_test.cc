@@ -79,7 +79,8 @@ TEST_CASE("detections are matched by overlap, not by position") {
 TEST_CASE("perplexity leaves padding out") {
   Graph graph;
   for (const char* name : {"input_ids", "attention_mask"}) graph.add_input(name, DType::I64, Shape{1, 3});
-  const Tokens tokens(graph, {Tensor::of<int64_t>({1, 3}, {0, 1, 0}), Tensor::of<int64_t>({1, 3}, {1, 1, 0})});
+  const Tensor mask = Tensor::of<int64_t>({1, 3}, {1, 1, 0}).cast(GENERATE(DType::I64, DType::F32));
+  const Tokens tokens(graph, {Tensor::of<int64_t>({1, 3}, {0, 1, 0}), mask});
   const Tensor reference = Tensor::of<float>({1, 3, 2}, {0, 0, 1, 2, 3, 4});
   const Tensor candidate = Tensor::of<float>({1, 3, 2}, {std::log(3.0F), 0, 1, 2, 90, -90});
   const std::vector<int64_t> next = tokens.next_tokens(reference);

@@ -74,6 +74,11 @@ def test_a_callable_metric_sees_both_models_and_gates(model, quantized, images):
         bitfold.compare(model, quantized, images[:10], metric=lambda a, b: 1 / 0, max_metric=1)
 
 
+def test_a_built_in_metric_is_asked_for_by_name(model, quantized, images):
+    with pytest.raises(bitfold.InputError, match="mask-iou"):
+        bitfold.compare(model, quantized, images[:10], metric="no-such-metric")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

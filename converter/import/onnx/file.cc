@@ -10,6 +10,7 @@
 
 #include "converter/import/builder.h"
 #include "converter/import/unreadable.h"
+#include "graph/limits.h"
 
 namespace bitfold {
 namespace {
@@ -48,7 +49,10 @@ class OnnxSkimmer {
  private:
   static constexpr size_t kLongField = 4096;
 
-  static void check(bool parsed) { require(parsed, "the file is cut off or damaged: it is no valid ONNX model"); }
+  static void check(bool parsed) {
+    require(parsed, "the file is cut off or damaged, or nests graphs past the limit of {}: it is no valid ONNX model",
+            limits::kBlockNesting);
+  }
   static size_t position_of(const CodedInputStream& input) { return static_cast<size_t>(input.CurrentPosition()); }
   static CodedInputStream stream_of(std::string_view bytes) {
     return CodedInputStream(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size()));

@@ -62,6 +62,9 @@ ParameterFiles find_parameter_files(const fs::path& main_file, const Program& pr
     }
   }
   ParameterFiles files;
+  // Names such as "/block/weight" can only have been saved in a combined file.
+  if (std::ranges::any_of(program.parameters, [](const std::string& name) { return name.starts_with('/'); }))
+    return files;
   for (const std::string& name : program.parameters) files.paths.push_back(confined_path(main_file, name));
   if (std::ranges::none_of(files.paths, is_file)) files.paths.clear();
   return files;
