@@ -31,7 +31,7 @@ LINEUPS = {
     "encoder": {"bitfold": "int8", "onnxruntime": "fp32 hybrid8"},
     "decoder": {
         "bitfold": "weight4 hybrid4",
-        "onnxruntime": "fp32 weight4 weight4-block128 weight4-hqq hybrid4",
+        "onnxruntime": "fp32 weight4 weight4-block128 weight4-hqq weight4-float-head hybrid4",
     },
 }
 TABLES = {

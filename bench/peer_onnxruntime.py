@@ -84,7 +84,8 @@ def quantize_to_four_bits(model: Model, variant: str, source: Path, output: Path
     from onnxruntime.quantization.onnx_model import ONNXModel
 
     # MatMulNBits replaces only MatMul with a constant weight: a tied head must be folded, and Gemm rewritten.
-    editor = ONNXModel(onnx.load(source if model.kind == "large" else folded(source, output.parent)))
+    float_head = variant.endswith("float-head")
+    editor = ONNXModel(onnx.load(source if model.kind == "large" or float_head else folded(source, output.parent)))
     if model.kind != "large":
         editor.replace_gemm_with_matmul()
     block = 128 if variant.endswith("block128") else 32
@@ -93,7 +94,8 @@ def quantize_to_four_bits(model: Model, variant: str, source: Path, output: Path
         config = nbits.HQQWeightOnlyQuantConfig(block)
     else:
         level = 4 if variant.startswith("hybrid") else None  # 4 quantizes the activations to int8 on the fly
-        config = nbits.DefaultWeightOnlyQuantConfig(block, False, level, op_types_to_quantize=("MatMul", "Gather"))
+        operators = ("MatMul",) if float_head else ("MatMul", "Gather")
+        config = nbits.DefaultWeightOnlyQuantConfig(block, False, level, op_types_to_quantize=operators)
     quantizer = nbits.MatMulNBitsQuantizer(editor.model, block_size=block, algo_config=config)
     quantizer.process()
     quantizer.model.save_model_to_file(str(output))
