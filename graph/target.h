@@ -34,6 +34,7 @@ struct Target {
   bool prefers_lane_budget = false;
   bool asymmetric_static_weights = false;
   bool blocked_static_weights = false;
+  bool blocked_weights = true;  // in the other modes
   // A Static layer's bias is stored as an int32 multiple of input scale * weight scale.
   bool integer_bias = false;
   // Each offset is -zero point * scale, for a zero point among the codes.

@@ -163,7 +163,7 @@ constexpr Option kOptions[] = {
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "mode", text); }},
     {"bits", "2..8|auto", "The weights' width (8); auto chooses one per layer to meet the gates", "Precision", kOne, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "bits", text); }},
-    {"block", "N", "Input channels per scale; by default, each output channel has one", "Precision", kOne, kQuantize,
+    {"block", "N", "Input channels per scale; 0 gives each output channel one, as is the default outside transformers", "Precision", kOne, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { add_setting(job, "block", text); }},
     {"symmetric", "", "Weights have a scale alone", "Precision", kFlag, kQuantize,
      [](Job& job, OptionText text, OptionFolder) { set_symmetry(job, true, text); }},

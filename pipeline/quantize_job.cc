@@ -92,6 +92,7 @@ void narrow_to_suit(Target& target, const Target& other) {
   target.fuses_residual = target.fuses_residual && other.fuses_residual;
   target.fuses_post_affine = target.fuses_post_affine && other.fuses_post_affine;
   target.native_operators = target.native_operators && other.native_operators;
+  target.blocked_weights = target.blocked_weights && other.blocked_weights;
   target.packed_tables = target.packed_tables && other.packed_tables;
   target.integer_zero_points = target.integer_zero_points || other.integer_zero_points;
 }

@@ -60,6 +60,16 @@ BITFOLD_SIMD int32_t largest_magnitude_bits(const float* values, int64_t count) 
   return largest;
 }
 
+// A transformer's rows have outliers, which a narrow code cannot serve along with the rest of the row.
+int64_t default_block(const Graph& graph, const Node& node, const LayerPlan& plan, const Target& target) {
+  constexpr int64_t kSequenceBlock = 64;
+  const auto* conv = node.as<op::ConvT>();
+  if (conv == nullptr || conv->form != op::ConvForm::Dense || plan.bits >= 7 || !target.blocked_weights) return 0;
+  const std::optional<Shape>& input = graph[node.inputs[kConvData]].shape;
+  const bool reads_sequence = !input || input->size() > 2;
+  return reads_sequence && graph[plan.weights].trained_ranges.empty() ? kSequenceBlock : 0;
+}
+
 Search search_for(int bits, const Settings& settings) {
   if (settings.round_to_nearest) return {};
   if (bits >= 7) return {.grids = settings.effort == Effort::Max ? 3 : 1};
@@ -219,7 +229,9 @@ WeightFormat weight_format(const Graph& graph, const Node& node, const LayerPlan
   const bool depthwise_kernel = is_depthwise(graph, node) && shape[0] == node.as<op::ConvT>()->groups;
   const bool multiplies_integers = plan.mode != Mode::WeightOnly && !depthwise_kernel;
   WeightFormat format{.bits = plan.bits, .taps = dim_product(shape, 2, shape.size())};
-  format.block = is_static && !target.blocked_static_weights ? 0 : precision.block.value_or(0);
+  if (!is_static || target.blocked_static_weights) {
+    format.block = precision.block.value_or(default_block(graph, node, plan, target));
+  }
   if (format.block >= shape[1]) format.block = 0;
   // Offsets cost time in integer kernels, and gain little until the codes are few.
   format.symmetric = precision.symmetric.value_or(plan.bits > (plan.mode == Mode::WeightOnly ? 6 : 3)) ||

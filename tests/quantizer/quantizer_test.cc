@@ -138,6 +138,21 @@ TEST_CASE("blocks, offsets and fp16 scales work in every mode") {
   CHECK(model_sqnr(graph, quantized, samples) > 25);
 }
 
+TEST_CASE("narrow layers over sequences get blocks by default") {
+  const auto block_for = [](const Shape& input, const Precision& precision, const Target& target) {
+    ModelMaker maker;
+    const Graph graph = maker.finish({maker.layer("only", maker.input("x", input), Shape{200, 128})}, target);
+    return layer_named(quantize(graph, nullptr, {.precision = precision}, target), "only").block;
+  };
+  Target no_blocks = native_target();
+  no_blocks.blocked_weights = false;
+  CHECK(block_for({1, 5, 128}, {.bits = 4}, native_target()) == 64);
+  CHECK(block_for({1, 5, 128}, {.bits = 4, .block = 0}, native_target()) == 0);
+  CHECK(block_for({1, 5, 128}, {.bits = 8}, native_target()) == 0);
+  CHECK(block_for({1, 128}, {.bits = 4}, native_target()) == 0);
+  CHECK(block_for({1, 5, 128}, {.bits = 4}, no_blocks) == 0);
+}
+
 TEST_CASE("the bytes do not depend on the number of threads") {
   const Graph graph = small_network();
   const MemorySamples samples = smooth_samples(kImage, 24, 1);

@@ -27,6 +27,7 @@ const Target& paddle_target() {
       .symmetric_activations = true,
       .float_layer_outputs = true,
       .float_dense_outputs = true,
+      .blocked_weights = false,
   };
   return target;
 }
