@@ -12,9 +12,6 @@ namespace {
 constexpr double kDefaultPercentile = 99.99;
 constexpr size_t kReportedBins = 64;
 
-// See channel_ranges.
-constexpr float kTightness = 0.25F;
-constexpr float kFreeTightness = 0.4F;
 // New data passes the extremes of n rows by about this share, over the square root of n.
 constexpr float kHeadroom = 10.0F;
 constexpr float kAveragedHeadroom = 1.25F;
@@ -27,6 +24,14 @@ constexpr double kLeastQuality = 22;
 
 // A model's result is rounded only if no channel's range is this many times smaller than the largest.
 constexpr float kUnevenChannels = 8;
+
+// See channel_ranges. A channel's extremes can be trusted more, the more rows they were seen in.
+float tightness_for(int64_t rows, bool weights_at_stake) {
+  constexpr float kFewRows = 1600;
+  constexpr float kManyRows = 100000;
+  const float trust = std::log(static_cast<float>(rows) / kFewRows) / std::log(kManyRows / kFewRows);
+  return std::lerp(weights_at_stake ? 0.25F : 0.4F, 0.8F, std::clamp(trust, 0.0F, 1.0F));
+}
 
 // The values that a node can give at all.
 Range bounds_of(const Node& node) {
@@ -242,7 +247,7 @@ Calibrated Calibrator::calibrate(ValueId id, const Activations& floats) const {
   ranges = {shared == shared_ranges_.end() ? whole : shared->second};
   if (per_channel(id) && !settings_.round_to_nearest) {
     ranges = channel_ranges(statistics.channels, whole, importance_for(demand(id), statistics),
-                            demand(id).weights_at_stake ? kTightness : kFreeTightness);
+                            tightness_for(statistics.rows, demand(id).weights_at_stake));
   }
   choice.quantization = quantization(id, ranges);
   choice.facts.observed = statistics.histogram.range;

@@ -28,6 +28,7 @@ constexpr float kMeanDamping = 0.0001F;
 // kind: the same at every position. So only what exceeds this many times the chance level is believed.
 constexpr float kRefitChance = 1.5F;
 constexpr float kBiasChance = 2;
+constexpr float kLargestGain = 1.25F;
 
 // Compensation spreads the weights, so the best span is often wider than the best one for nearest codes.
 constexpr std::array<float, 8> kStretches = {1.0F, 1.08F, 1.16F, 0.93F, 1.04F, 1.25F, 1.12F, 0.97F};
@@ -182,18 +183,31 @@ class LayerFitter {
     }
     const Matrix cross = change;
     solve(model.curvature.factor, change);
-    Matrix shares(1, panel.columns);
-    float* share = shares[0];
+    const auto width = static_cast<size_t>(panel.columns);
+    std::vector<float> explained(width);
     for (int64_t k = 0; k < panel.rows; ++k) {
-      for (int64_t i = 0; i < panel.columns; ++i) share[i] += cross[k][i] * change[k][i];
+      for (size_t i = 0; i < width; ++i) explained[i] += cross[k][i] * change[k][i];
     }
     const float chance = kRefitChance * model.curvature.freedom / static_cast<float>(moments.count);
-    for (int64_t i = 0; i < panel.columns; ++i) {
-      share[i] = believed_share(share[i], chance * moments.error_variance[static_cast<size_t>(first + i)]);
+    const float* errors = moments.error_variance.data() + first;
+    std::vector<float> shares(width);
+    for (size_t i = 0; i < width; ++i) shares[i] = believed_share(explained[i], chance * errors[i]);
+    Matrix& fitted = change;
+    for (int64_t k = 0; k < panel.rows; ++k) {
+      const float* row = panel[order[static_cast<size_t>(k)]];
+      for (size_t i = 0; i < width; ++i) fitted[k][i] = row[i] + shares[i] * change[k][i];
+    }
+    // Least squares shrinks an output by the share of it that noise hides. Layer after layer, that would sink rare
+    // features below their ReLU, so each output is scaled back up.
+    const std::vector<float> variances = quadratic_forms(model.curvature.factor, fitted);
+    std::vector<float> gains(width, 1);
+    for (size_t i = 0; i < width; ++i) {
+      const float hidden = shares[i] * (errors[i] - shares[i] * explained[i]);
+      if (hidden > 0 && variances[i] > 0) gains[i] = std::min(1 + hidden / variances[i], kLargestGain);
     }
     for (int64_t k = 0; k < panel.rows; ++k) {
       float* row = panel[order[static_cast<size_t>(k)]];
-      for (int64_t i = 0; i < panel.columns; ++i) row[i] += share[i] * change[k][i];
+      for (size_t i = 0; i < width; ++i) row[i] = fitted[k][i] * gains[i];
     }
     return panel;
   }

@@ -107,7 +107,25 @@ void subtract_combination(float* out, const MatrixView& weights, const MatrixVie
   subtract_rows(out, weights.data, weights.column_stride, rows);
 }
 
-void factorize(Matrix& matrix, float least_pivot) { factorize_rows(matrix, 0, matrix.rows, least_pivot); }
+void factorize(Matrix& matrix, float least_pivot) {
+  factorize_rows(matrix, 0, matrix.rows, least_pivot);
+  for (int64_t row = 0; row < matrix.rows; ++row) std::fill_n(matrix[row], row, 0.0F);
+}
+
+std::vector<float> quadratic_forms(const Matrix& factor, const Matrix& x) {
+  constexpr int64_t kBandRows = 192;
+  std::vector<float> forms(static_cast<size_t>(x.columns));
+  Matrix band(std::min(kBandRows, x.rows), x.columns);
+  for (int64_t first = 0; first < x.rows; first += kBandRows) {
+    const int64_t rest = x.rows - first;
+    const int64_t rows = std::min(kBandRows, rest);
+    matmul(factor.part(first, first, rows, rest), x.part(first, 0, rest, x.columns), band[0], x.columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (size_t i = 0; i < forms.size(); ++i) forms[i] += band[row][i] * band[row][i];
+    }
+  }
+  return forms;
+}
 
 void solve(const Matrix& factor, Matrix& x) {
   forward_rows(factor, x, 0, x.rows);

@@ -47,9 +47,12 @@ void mirror_lower_triangle(Matrix& matrix);
 // out -= weights * rows, for a single row of weights.
 void subtract_combination(float* out, const MatrixView& weights, const MatrixView& rows);
 
-// Replaces the upper triangle of a symmetric matrix H by U, where U'U = H. Pivots are kept at `least_pivot` or above,
+// Replaces a symmetric matrix H by the upper triangular U, where U'U = H. Pivots are kept at `least_pivot` or above,
 // so that rounding errors cannot make it fail.
 void factorize(Matrix& matrix, float least_pivot);
+
+// x'U'Ux for each column of x.
+std::vector<float> quadratic_forms(const Matrix& factor, const Matrix& x);
 
 // x = inverse(U'U) * x
 void solve(const Matrix& factor, Matrix& x);

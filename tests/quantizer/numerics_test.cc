@@ -58,6 +58,19 @@ TEST_CASE("solving undoes a product, at sizes around the blocking") {
   CHECK(test::sqnr(Tensor::of(expected.values), Tensor::of(x.values)) > 80);
 }
 
+TEST_CASE("quadratic forms through the factor equal those through the matrix") {
+  const int64_t size = GENERATE(1, 25, 199);
+  const Curvature curvature = correlated_curvature(size);
+  const Matrix x = random_matrix(size, 3, 5);
+  const Matrix product = plain_product(curvature.hessian, x);
+  const std::vector<float> forms = quadratic_forms(curvature.factor, x);
+  for (size_t column = 0; column < 3; ++column) {
+    double expected = 0;
+    for (int64_t row = 0; row < size; ++row) expected += x[row][column] * product[row][column];
+    CHECK(forms[column] == Approx(expected).epsilon(1e-3));
+  }
+}
+
 TEST_CASE("compensation and descent lower the loss, and report it truly") {
   const Curvature curvature = correlated_curvature(101);
   const Matrix panel = random_matrix(101, 37, 1);
