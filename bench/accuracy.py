@@ -90,7 +90,7 @@ def sections(results: Results) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_filters(parser, ["five", "held-out", "text", "more-transformers"])
+    add_filters(parser, ["five", "outliers", "held-out", "text", "more-transformers"])
     parser.add_argument("--samples", type=int, default=0, help="use only this many, spread evenly")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()

@@ -97,7 +97,8 @@ GROUPS = {
     "text": [encoder("minilm", "embeddings"), decoder("gpt2")],
     # The kernels are never profiled on "unseen", nor the quantizer tuned on "held-out".
     "unseen": [made("regnet-y-400mf", 199, 173), made("rexnet-100", 161, 257), made("odd-channels", 301, 227)],
-    "held-out": [made("timm-resnet-18"), made("timm-resnet-50")],
+    "held-out": [made(f"timm-{name}") for name in ("resnet-18", "resnet-34", "mobilenet-v3", "efficientnet-b0")],
+    "outliers": [made("timm-resnet-50")],
     "more-transformers": [
         encoder("distilbert-sst2", "logits"),
         Model("vit-b16", "vit", CACHE / "vit-b16/model.onnx", VIT_INPUT),
