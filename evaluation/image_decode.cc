@@ -97,6 +97,10 @@ Image decode_jpeg(ImageFile file) {
     const std::string_view cause = tjGetErrorStr2(decoder.get());
     require(tjGetErrorCode(decoder.get()) == TJERR_WARNING && cause.find("remature end") == std::string_view::npos,
             "the JPEG image is damaged or cut off: {}", cause);
+    // The library reports only its first warning, which may hide that one.
+    const std::string_view text = text_of_image(file);
+    require(text.find("\xFF\xD9", text.rfind("\xFF\xDA")) != std::string_view::npos,
+            "the JPEG image is cut off: it lacks its end mark");
   };
   int width = 0;
   int height = 0;
@@ -106,6 +110,9 @@ Image decode_jpeg(ImageFile file) {
       tjDecompressHeader3(decoder.get(), file.data(), file.size(), &width, &height, &subsampling, &space);
   // Rare kinds of subsampling fail the call above after it has found the size, and decode all the same.
   if (width == 0) check(status);
+  // Even a blank image spends a bit on each block of 8x8 pixels.
+  require(int64_t{width} * height / 512 <= std::ssize(file),
+          "the JPEG image is damaged or cut off: {} bytes cannot hold {}x{} pixels", file.size(), width, height);
   const bool ink = space == TJCS_CMYK || space == TJCS_YCCK;
   Image image = allocate_image(width, height, ink ? 4 : 3);
   check(tjDecompress2(decoder.get(), file.data(), file.size(), image.pixels.data(), width, 0, height,

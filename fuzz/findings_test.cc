@@ -23,4 +23,9 @@ TEST_CASE("A cut-off BMP is refused, not filled in") {
   CHECK_THROWS_WITH(decode_image(file.bytes(), 3), Catch::Contains("cut off"));
 }
 
+TEST_CASE("A JPEG that is far too short for its size is refused, not filled in") {
+  const MappedFile file("fuzz/findings/image/511-bytes-for-millions-of-pixels.jpg");
+  CHECK_THROWS_WITH(decode_image(file.bytes(), 3), Catch::Contains("cannot hold"));
+}
+
 }  // namespace bitfold

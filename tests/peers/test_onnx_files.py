@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
@@ -13,9 +12,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnx_support import ROOT, attempt, bitfold
 from PIL import Image, ImageOps
 
-ROOT = Path(__file__).parents[2]
 HOSTILE_NAMES = [
     "</td></table><script>document.title='taken'</script>",
     '"><img src=x onerror="document.title=\'taken\'">',
@@ -37,11 +36,6 @@ document.body.firstChild.textContent = JSON.stringify(seen);
 </script>"""
 
 
-def call(*words):
-    done = subprocess.run([ROOT / "build/bitfold", *map(str, words)], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-
-
 def save_model(path, nodes, shape, weights=()):
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
     y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
@@ -52,7 +46,7 @@ def save_model(path, nodes, shape, weights=()):
 
 def seen_by_model(folder, shape, data, *options):
     model = save_model(folder / "identity.onnx", [helper.make_node("Identity", ["x"], ["y"])], shape)
-    call("run", model, "--data", data, "-o", folder / "seen.npz", *options)
+    bitfold("run", model, "--data", data, "-o", folder / "seen.npz", *options)
     return np.load(folder / "seen.npz")["y"][:, 0]
 
 
@@ -78,6 +72,19 @@ def test_images_match_pillow(tmp_path):
     for channels, mode in [(3, "RGB"), (1, "L")]:
         expected = [np.atleast_3d(one.convert(mode).resize((40, 50), Image.BILINEAR)) for one in upright]
         np.testing.assert_array_equal(seen_by_model(tmp_path, [1, 50, 40, channels], folder), expected)
+
+
+def test_a_harmless_oddity_does_not_hide_that_a_jpeg_is_cut_off(tmp_path):
+    path = tmp_path / "odd.jpg"
+    photo(40, 50).save(path)
+    expected = np.asarray(Image.open(path))
+    odd = path.read_bytes().replace(b"\xff\xda", b"stray\xff\xda", 1)
+    path.write_bytes(odd)
+    np.testing.assert_array_equal(seen_by_model(tmp_path, [1, 50, 40, 3], path)[0], expected)
+    path.write_bytes(odd[:-200])
+    result = attempt("run", ROOT / "examples/fashion-mnist/model.onnx", "--data", path, "-o", tmp_path / "out.npz")
+    assert result.returncode == 2
+    assert "cut off" in result.stderr
 
 
 def test_sixteen_bits_and_centre_crop(tmp_path):
@@ -114,7 +121,7 @@ def reports(tmp_path_factory):
     options = ["--calibration", folder / "x.npy", "--labels", folder / "labels.npy"]
     options += ["--save-recipe", folder / "recipe.json", "--save-ranges", folder / "ranges.json"]
     options += [f"--report={folder}/report.{suffix}" for suffix in ["json", "xml", "html"]]
-    call("quantize", model, "-o", folder / "small.bfm", *options)
+    bitfold("quantize", model, "-o", folder / "small.bfm", *options)
     return folder
 
 
