@@ -159,9 +159,10 @@ class Bitfold(Contender):
             uniform = Bitfold(self.peer, "weight3", model)
             uniform.prepare(threads)
             arguments += ["--max-size", uniform.size()]
-        # Any accuracy gate replaces the test for collapse: a poor result must be measured, not refused.
-        lenient = ["--min-cosine", "-1"] if model.calibration and "8" not in self.variant else []
-        return ["quantize", *arguments, *OUR_OPTIONS[self.variant].split(), *lenient]
+        elif model.calibration and "8" not in self.variant:
+            # Any accuracy gate replaces the test for collapse: a poor result must be measured, not refused.
+            arguments += ["--min-cosine", "-1"]
+        return ["quantize", *arguments, *OUR_OPTIONS[self.variant].split()]
 
     def command(self, job: str, threads: int, folder: Path, *paths: Path) -> list[str]:
         file = folder / "model.bfm"
