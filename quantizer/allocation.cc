@@ -9,6 +9,7 @@
 #include "evaluation/statistics.h"
 #include "quantizer/activations.h"
 #include "quantizer/layer_plans.h"
+#include "quantizer/placement.h"
 #include "quantizer/walk.h"
 #include "runtime_min/session.h"
 #include "runtime_min/threads.h"
@@ -23,6 +24,8 @@ constexpr int kProbeBits = 4;
 // A layer's error at each width, over that at the probe's. A bit less doubles the step, and clipping wins a little of
 // that back. At 8 bits the activations' rounding counts too.
 constexpr std::array<double, 9> kErrorByBits = {0, 0, 17, 3.9, 1, 0.26, 0.068, 0.02, 0.007};
+// The probe leaves later layers as they are. Fitted in turn, they repair about half of the error that reaches them.
+constexpr double kUnrepairedShare = 0.5;
 
 size_t probe_samples(Effort effort) { return effort == Effort::Fast ? 8 : (effort == Effort::Default ? 24 : 96); }
 
@@ -162,6 +165,7 @@ std::vector<LayerCosts> measure_layer_costs(const Graph& graph, const SampleSour
   const quantizer::Batch batch = quantizer::load_batch(graph, judging, count, 4 * count, settings.memory_limit);
   LayerProbe probe(graph, quantized, batch);
 
+  const std::vector<quantizer::Demand> demands = quantizer::find_demands(planned, plans, target);
   std::vector<LayerCosts> costs;
   std::unordered_map<ValueId, size_t> by_weights;
   std::unordered_map<std::string_view, size_t> by_name;
@@ -176,7 +180,8 @@ std::vector<LayerCosts> measure_layer_costs(const Graph& graph, const SampleSour
     by_weights[plan.weights] = by_name[node.name()] = entry;
     if (entry == costs.size()) costs.emplace_back();
     if (new_name) costs[entry].names.emplace_back(node.name());
-    add_costs(costs[entry], planned, node, plan, settings, target, probe.error_of(index), new_weights);
+    const double share = demands[static_cast<size_t>(node.outputs[0])].feeds_layer ? kUnrepairedShare : 1;
+    add_costs(costs[entry], planned, node, plan, settings, target, share * probe.error_of(index), new_weights);
   }
   return costs;
 }
