@@ -30,7 +30,7 @@ LINEUPS = {
     "vit": {"bitfold": "int8", "onnxruntime": "fp32 int8 hybrid8"},
     "encoder": {"bitfold": "int8", "onnxruntime": "fp32 hybrid8"},
     "decoder": {
-        "bitfold": "weight4 weight4-block32 hybrid4",
+        "bitfold": "weight4 hybrid4",
         "onnxruntime": "fp32 weight4 weight4-block128 weight4-hqq weight4-float-head hybrid4",
     },
 }

@@ -25,7 +25,6 @@ OUR_OPTIONS = {
     "hybrid8": "--mode hybrid",
     "hybrid4": "--mode hybrid --bits 4",
     "weight4": "--mode weight-only --bits 4",
-    "weight4-block32": "--mode weight-only --bits 4 --block 32",
     "weight3": "--mode weight-only --bits 3",
     "weight3-auto": "--mode weight-only --bits auto",
 }
