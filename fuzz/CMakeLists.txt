@@ -3,7 +3,8 @@ if(BITFOLD_FUZZ)
   target_link_libraries(bitfold_fuzz PRIVATE bitfold::pipeline -fsanitize=fuzzer)
 endif()
 
-if(BITFOLD_TESTS)
+# The targets run on one thread, and ThreadSanitizer does not let them replace operator new.
+if(BITFOLD_TESTS AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   add_executable(fuzz_tests findings_test.cc targets.cc)
   target_compile_options(fuzz_tests PRIVATE -O0)
   target_link_libraries(fuzz_tests PRIVATE bitfold_test_support bitfold::pipeline)

@@ -2,7 +2,14 @@
 // reordering a sum, and they give the same bits at any vector width.
 #pragma once
 
-#if defined(__x86_64__)
+// The code that picks a clone runs before ThreadSanitizer is ready for it.
+#if defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define BITFOLD_NO_CLONES
+#endif
+#endif
+
+#if defined(__x86_64__) && !defined(BITFOLD_NO_CLONES)
 #define BITFOLD_SIMD __attribute__((target_clones("avx2", "default")))
 #else
 #define BITFOLD_SIMD

@@ -1,11 +1,13 @@
 #include "runtime_min/threads.h"
 
+#include <hwy/base.h>
 #include <tbb/global_control.h>
 #include <tbb/info.h>
 #include <tbb/parallel_for.h>
 
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <memory>
 #include <mutex>
 
@@ -46,10 +48,21 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
     for (int64_t index = 0; index < count; ++index) work(index);
     return;
   }
+#if HWY_IS_TSAN
+  // ThreadSanitizer cannot see how oneTBB's library orders its threads, and would report every loop.
+  const auto every_other = [&](int64_t first) {
+    const InsideLoop guard;
+    for (int64_t index = first; index < count; index += 2) work(index);
+  };
+  std::future<void> odd = std::async(std::launch::async, every_other, 1);
+  every_other(0);
+  odd.get();
+#else
   tbb::parallel_for(int64_t{0}, count, [&](int64_t index) {
     const InsideLoop guard;
     work(index);
   });
+#endif
 }
 
 void parallel_ranges(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& work) {
