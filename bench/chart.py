@@ -29,6 +29,8 @@ def main() -> None:
     for index, (peer, by_model) in enumerate(peers.items()):
         places = [models.index(model) + (index + 0.5) * height - 0.4 for model in by_model]
         axes.bar_label(axes.barh(places, list(by_model.values()), height, label=peer), fmt="%.2f", padding=2, size=7)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(models)), models)
     axes.invert_yaxis()
