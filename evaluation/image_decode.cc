@@ -19,9 +19,13 @@ using ImageFile = std::span<const uint8_t>;
 
 std::string_view text_of_image(ImageFile file) { return {reinterpret_cast<const char*>(file.data()), file.size()}; }
 
-Image allocate_image(int64_t width, int64_t height, int64_t channels) {
+void check_image_size(int64_t width, int64_t height) {
   require(width > 0 && height > 0 && width * height <= limits::kImagePixels,
           "the image is {}x{}; 1 to {} pixels are accepted", width, height, limits::kImagePixels);
+}
+
+Image allocate_image(int64_t width, int64_t height, int64_t channels) {
+  check_image_size(width, height);
   return {width, height, channels, std::vector<uint8_t>(static_cast<size_t>(width * height * channels))};
 }
 
@@ -158,34 +162,54 @@ Image decode_pnm(ImageFile file) {
   return image;
 }
 
-Image decode_other_image(ImageFile file) {
+// For decoders that allocate for themselves, and so touch no memory for pixels that a damaged file only declares.
+Image copy_decoded(const uint8_t* rgb, int64_t width, int64_t height) {
+  return {width, height, 3, std::vector<uint8_t>(rgb, rgb + width * height * 3)};
+}
+
+Image decode_webp(ImageFile file) {
+  WebPBitstreamFeatures webp{};
+  require(WebPGetFeatures(file.data(), file.size(), &webp) == VP8_STATUS_OK, "the WebP image is damaged or cut off");
+  require(webp.has_animation == 0, "is an animated WebP; save one frame as a still image");
+  const std::unique_ptr<uint8_t, decltype(&WebPFree)> pixels(
+      WebPDecodeRGB(file.data(), file.size(), &webp.width, &webp.height), WebPFree);
+  require(pixels != nullptr, "the WebP image is damaged or cut off");
+  return copy_decoded(pixels.get(), webp.width, webp.height);
+}
+
+// PNG, GIF and BMP.
+Image decode_with_stb(ImageFile file) {
+  // Deflate shrinks data 1032 times at best, and a pixel takes a bit or more. GIF's compression is weaker.
+  constexpr int64_t kMostPixelsPerByte = 1032 * 8;
   const std::string_view text = text_of_image(file);
-  if (text.starts_with("P5") || text.starts_with("P6")) return decode_pnm(file);
-  if (WebPBitstreamFeatures webp{}; WebPGetFeatures(file.data(), file.size(), &webp) == VP8_STATUS_OK) {
-    require(webp.has_animation == 0, "is an animated WebP; save one frame as a still image");
-    Image image = allocate_image(webp.width, webp.height, 3);
-    require(WebPDecodeRGBInto(file.data(), file.size(), image.pixels.data(), image.pixels.size(), 3 * webp.width) !=
-                nullptr,
-            "the WebP image is damaged or cut off");
-    return image;
-  }
   int width = 0;
   int height = 0;
   const auto size = static_cast<int>(file.size());
   require(stbi_info_from_memory(file.data(), size, &width, &height, nullptr) != 0,
-          "is not a JPEG, PNG, WebP, BMP, GIF, or binary PGM or PPM image of at most {} pixels", limits::kImagePixels);
+          "the image's header is damaged or cut off, or it has over {} pixels", limits::kImagePixels);
   // A BMP that is stored from the top down has a negative height.
   const int64_t rows = std::abs(int64_t{height});
   if (file[0] == 'B') require_whole_bmp(file, width, rows);
   // stb would leave the rest of a GIF blank.
   require(file[0] != 'G' || text.substr(0, text.find_last_not_of('\0') + 1).ends_with(std::string_view("\0;", 2)),
           "the GIF image is cut off: it lacks its end mark");
-  Image image = allocate_image(width, rows, 3);
+  check_image_size(width, rows);
+  require(width * rows / kMostPixelsPerByte <= size,
+          "the image is damaged or cut off: {} bytes cannot hold {}x{} pixels", size, width, rows);
   const std::unique_ptr<uint8_t, decltype(&stbi_image_free)> pixels(
       stbi_load_from_memory(file.data(), size, &width, &height, nullptr, 3), stbi_image_free);
-  require(pixels != nullptr && width == image.width && height == image.height, "the image is damaged or cut off");
-  std::copy_n(pixels.get(), image.pixels.size(), image.pixels.begin());
-  return image;
+  require(pixels != nullptr, "the image is damaged or cut off");
+  return copy_decoded(pixels.get(), width, height);
+}
+
+// Goes by the signature, since stb would take almost any bytes for a TGA file, which has none.
+Image decode_other_image(ImageFile file) {
+  const std::string_view text = text_of_image(file);
+  if (text.starts_with("P5") || text.starts_with("P6")) return decode_pnm(file);
+  if (text.starts_with("RIFF")) return decode_webp(file);
+  require(text.starts_with("\x89PNG") || text.starts_with("GIF8") || text.starts_with("BM"),
+          "is not a JPEG, PNG, WebP, BMP, GIF, or binary PGM or PPM image");
+  return decode_with_stb(file);
 }
 
 }  // namespace

@@ -48,4 +48,11 @@ TEST_CASE("a cut-off PPM or GIF is refused at every length") {
   }
 }
 
+TEST_CASE("a few bytes are not taken for a large blank image") {
+  const std::string gif = "GIF87a\x00\x30\x00\x30\x00\x00\x00\x2C\x00\x00\x00\x00\x01\x00\x01\x00\x00\x08\x00\x3B"s;
+  CHECK_THROWS_WITH(decode_grey(gif), Catch::Contains("cannot hold 12288x12288 pixels"));
+  const std::string like_tga = "\x00\x00\x02\x00\x00\x00\x00\x00\x00\x00\x00\x00\x40\x00\x40\x00\x18\x00"s;
+  CHECK_THROWS_WITH(decode_grey(like_tga), Catch::Contains("is not a JPEG, PNG"));
+}
+
 }  // namespace bitfold::test
