@@ -25,11 +25,7 @@ bool scales_follow_rows(const Quantization& quantization, size_t rank, Layout la
 Operand ordered_like(Call& call, const Operand& argument, const Operand& y) {
   Shape shape = argument.shape;
   if (shape.size() < y.rank()) shape.insert(shape.begin(), y.rank() - shape.size(), 1);
-  const Shape strides = broadcast_strides(argument, shape);
-  if (is_stored_as(shape, strides, y.layout)) return argument;
-  Operand copy = call.scratch(argument.dtype, shape, y.layout);
-  copy_region(call, shape, {argument, strides}, Region::whole(copy));
-  return copy;
+  return expanded(call, argument, shape, y.layout);
 }
 
 }  // namespace

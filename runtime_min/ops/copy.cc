@@ -137,6 +137,14 @@ void copy_region(Call& call, const Shape& shape, const Region& from, const Regio
   });
 }
 
+Operand expanded(Call& call, const Operand& operand, const Shape& shape, Layout layout) {
+  const Shape strides = broadcast_strides(operand, shape);
+  if (is_stored_as(shape, strides, layout)) return operand;
+  Operand copy = call.scratch(operand.dtype, shape, layout);
+  copy_region(call, shape, {operand, strides}, Region::whole(copy));
+  return copy;
+}
+
 int64_t padded_source(op::PadFill fill, int64_t position, int64_t size) {
   if (fill == op::PadFill::Edge || size == 1) return std::clamp<int64_t>(position, 0, size - 1);
   const int64_t period = fill == op::PadFill::Wrap ? size : 2 * size - 2;

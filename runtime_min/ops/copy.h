@@ -44,6 +44,9 @@ struct Region {
 // Leaves a step that copies `shape` elements.
 void copy_region(Call& call, const Shape& shape, const Region& from, const Region& to);
 
+// The operand's elements broadcast to `shape`, in `layout`: a copy, unless they are stored so already.
+Operand expanded(Call& call, const Operand& operand, const Shape& shape, Layout layout = Layout::Plain);
+
 // Where a position before or after an axis takes its element from, for any fill but Constant.
 int64_t padded_source(op::PadFill fill, int64_t position, int64_t size);
 

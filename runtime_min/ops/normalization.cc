@@ -42,13 +42,7 @@ void plan_batch_norm(const op::BatchNormT& attributes, Call& call) {
 
 // A scale or bias with one element per normalized element, or nothing if the node has none.
 Operand norm_parameter(Call& call, size_t index, const Shape& row_shape) {
-  if (!call.has_input(index)) return {};
-  Operand given = call.input(index, DType::F32);
-  const Shape strides = broadcast_strides(given, row_shape);
-  if (given.size() == element_count(row_shape)) return given;
-  Operand expanded = call.scratch(DType::F32, row_shape);
-  copy_region(call, row_shape, {given, strides}, Region::whole(expanded));
-  return expanded;
+  return call.has_input(index) ? expanded(call, call.input(index, DType::F32), row_shape) : Operand();
 }
 
 void normalize_step(Call& call, const op::LayerNormT& attributes, const Operand& x, int64_t columns,

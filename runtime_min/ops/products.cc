@@ -188,12 +188,7 @@ void plan_attention(const op::AttentionT& attributes, Call& call) {
 
 // An input with whole rows of `columns` elements, however its other axes broadcast.
 Operand input_with_rows(Call& call, size_t index, int64_t columns) {
-  Operand given = call.input(index, DType::F32);
-  const Shape shape = broadcast(given.shape, {columns});
-  if (shape == given.shape) return given;
-  Operand expanded = call.scratch(DType::F32, shape);
-  copy_region(call, shape, {given, broadcast_strides(given, shape)}, Region::whole(expanded));
-  return expanded;
+  return expanded(call, call.input(index, DType::F32), broadcast(call.shape(index), {columns}));
 }
 
 void plan_rotary(const op::RotaryT& /*attributes*/, Call& call) {
