@@ -109,10 +109,10 @@ void Call::count_multiply_adds(int64_t count) { planner_.plan_.multiply_adds[pla
 
 bool Call::types_only() const { return planner_.options_.types_only && !planner_.immediate_; }
 
-std::shared_ptr<const void> Call::prepare_erased(const std::vector<size_t>& inputs,
+std::shared_ptr<const void> Call::prepare_erased(const std::vector<size_t>& inputs, int variant,
                                                  const std::function<std::shared_ptr<const void>()>& make) {
   const auto is_constant = [&](size_t index) { return !has_input(index) || declared(index).is_constant(); };
-  return std::ranges::all_of(inputs, is_constant) ? planner_.cache_.get(&node_, make) : make();
+  return std::ranges::all_of(inputs, is_constant) ? planner_.cache_.get({&node_, variant}, make) : make();
 }
 
 void Call::inline_block(const Block& block) {

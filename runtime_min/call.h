@@ -104,18 +104,19 @@ class Call {
   bool types_only() const;
 
   // Whatever `make` builds from the node's constant inputs, such as packed weights: built once, and shared by all
-  // plans. If one of `inputs` is not a constant it is built afresh.
+  // plans that ask for the same `variant`. If one of `inputs` is not a constant it is built afresh.
   template <class Prepared>
-  std::shared_ptr<const Prepared> prepare(const std::vector<size_t>& inputs, const std::function<Prepared()>& make) {
+  std::shared_ptr<const Prepared> prepare(const std::vector<size_t>& inputs, const std::function<Prepared()>& make,
+                                          int variant = 0) {
     return std::static_pointer_cast<const Prepared>(
-        prepare_erased(inputs, [&] { return std::make_shared<const Prepared>(make()); }));
+        prepare_erased(inputs, variant, [&] { return std::make_shared<const Prepared>(make()); }));
   }
 
   // Plans one of the node's blocks in place, making its outputs the node's.
   void inline_block(const Block& block);
 
  private:
-  std::shared_ptr<const void> prepare_erased(const std::vector<size_t>& inputs,
+  std::shared_ptr<const void> prepare_erased(const std::vector<size_t>& inputs, int variant,
                                              const std::function<std::shared_ptr<const void>()>& make);
   ValueId input_id(size_t index) const;
 

@@ -62,9 +62,7 @@ Layer::Layer(const op::ConvT& conv, const LayerGeometry& geometry, WeightSource 
       }
       weights.window_width = std::ssize(x.taps);
       Panels panels = depthwise_ ? pack_depthwise_panels(weights, taps_per_step) : pack_panels(weights);
-      if (form_ == op::ConvForm::Forward && WinogradSweep::suits(weights, geometry.y, geometry.x)) {
-        WinogradSweep::transform(panels);
-      }
+      if (geometry.winograd_side > 0) WinogradSweep::transform(geometry.winograd_side, panels);
       ColumnTerms terms = dynamic_ ? Epilogue::terms_by_row(panels) : epilogue_.terms(panels, grid);
       phases_.push_back({y, x, std::move(panels), std::move(terms)});
     }
@@ -108,9 +106,9 @@ Layer::Run Layer::plan(const LayerGeometry& geometry) const {
                       &phase.panels,
                       &epilogue_};
     if (sweep.y.count <= 0 || sweep.x.count <= 0) continue;
-    const auto run_of = depthwise_              ? sweep_run<DepthwiseSweep>
-                        : phase.panels.winograd ? sweep_run<WinogradSweep>
-                                                : sweep_run<DenseSweep>;
+    const auto run_of = depthwise_                       ? sweep_run<DepthwiseSweep>
+                        : phase.panels.winograd_side > 0 ? sweep_run<WinogradSweep>
+                                                         : sweep_run<DenseSweep>;
     planned.push_back({&phase, run_of(sweep)});
   }
   return [this, geometry, planned](const void* input, uint8_t* scratch, const LayerTensors& tensors) {

@@ -1,4 +1,4 @@
-// A Conv node with its weights packed, ready for input of any size.
+// A Conv node with its weights packed, ready for input of many sizes.
 #pragma once
 
 #include <functional>
@@ -14,6 +14,7 @@ struct LayerGeometry {
   int64_t samples = 1;
   WindowAxis y;
   WindowAxis x;
+  int winograd_side = 0;  // a Layer serves all sizes that have the same
 };
 
 using SweepRun = std::function<void(const SweepInput&, const ColumnTerms&, const LayerTensors&)>;

@@ -48,7 +48,7 @@ struct Panels {
   int bits = 0;  // of each weight in `storage`; 0 if it holds just what the kernel reads
   int64_t panel_bytes = 0;
   Tensor storage;
-  bool winograd = false;  // `storage` holds transformed weights
+  int winograd_side = 0;  // if `storage` holds transformed weights
 
   // By panel, block and column. With float arithmetic, these dequantize the weights.
   std::vector<float> scales;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "graph/graph.h"
 #include "runtime_min/conv/epilogue.h"
 #include "runtime_min/ops/window.h"
 #include "runtime_min/threads.h"
@@ -91,10 +92,10 @@ class DenseSweep {
 // 3x3 windows at stride 1, with fewer products. See kernels/winograd.h.
 class WinogradSweep {
  public:
-  // This goes by the weights alone, so that a layer's float results do not depend on which input size came first.
-  static bool suits(const WeightSource& source, const WindowAxis& y, const WindowAxis& x);
-  // Replaces the panels' weights by their transforms.
-  static void transform(Panels& panels);
+  // The side of the squares that are quickest for this layer at this size, or 0 if a DenseSweep is.
+  static int best_side(const op::ConvT& conv, const Value& weights, const WindowAxis& y, const WindowAxis& x);
+  // Replaces the panels' weights by their transforms, unless their sums could then be inexact.
+  static void transform(int side, Panels& panels);
 
   explicit WinogradSweep(const Sweep& sweep);
   void run(const SweepInput& input, const ColumnTerms& terms, const LayerTensors& tensors) const;

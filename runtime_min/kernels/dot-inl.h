@@ -74,11 +74,25 @@ struct ByteDot : IntegerDot {
     return sum;
   }
 };
+
+struct HalvesWithDot : ByteDot {
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(input.raw), "v"(weights.raw));
+    return sum;
+  }
+};
 #elif HWY_TARGET == HWY_AVX2
 struct ByteDot : IntegerDot {
   static constexpr int kRows = 6;
   static HWY_INLINE VI add(VI sum, VI input, VI weights) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(input.raw), "x"(weights.raw));
+    return sum;
+  }
+};
+
+struct HalvesWithDot : ByteDot {
+  static HWY_INLINE VI add(VI sum, VI input, VI weights) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum.raw) : "x"(input.raw), "x"(weights.raw));
     return sum;
   }
 };

@@ -18,7 +18,8 @@ namespace {
 constexpr int64_t kVectorBytes = kLanes * kStepBytes;
 constexpr int64_t kPanel = 2 * kLanes;
 
-enum class Source : uint8_t { Shared, SharedNibbles, Depthwise };
+// Terms are Winograd's, and only ever leave their sums.
+enum class Source : uint8_t { Shared, SharedNibbles, Terms, Depthwise };
 
 // kRows rows by kVectors vectors of one job.
 template <class Dot, Source kSource, int kRows, int kVectors>
@@ -173,7 +174,7 @@ class Tile {
     for (; at.offsets != end; ++at.offsets, at.weights += kStepStride) {
       if constexpr (kRows == 1) {
         BITFOLD_EACH(line, (kStepStride + 63) / 64) __builtin_prefetch(at.weights + kStreamAhead + 64 * line);
-      } else if constexpr (kManyRegisters && kSource == Source::Shared) {
+      } else if constexpr (kManyRegisters && kSource != Source::Depthwise) {
         __builtin_prefetch(at.fetched, 0, 2);
         at.fetched += kFetchedPerStep;
       }
@@ -225,7 +226,7 @@ int64_t run_tiles(const TileJob& job, int64_t row, int64_t end) {
   constexpr bool kEssential = kVectors == 2 && (kRows == 1 || kRows >= Dot::kRows - 1);
   constexpr bool kFloats = std::is_same_v<Dot, FloatDot>;
   if (job.sums != nullptr) return Shaped::leave_sums(job, row, end);
-  if constexpr (kFloats || kEssential) return Shaped::give_results(job, row, end);
+  if constexpr (kSource != Source::Terms && (kFloats || kEssential)) return Shaped::give_results(job, row, end);
   return row;
 }
 
@@ -244,7 +245,7 @@ void cover_rows(const TileJob& job) {
   const int64_t lacking = (kRows - job.rows % kRows) % kRows * (kRows - 1);
   const int64_t tall_rows = kRows == 8 && !narrow && lacking <= job.rows ? job.rows - lacking : job.rows;
   int64_t row = 0;
-  if constexpr (kRows == 8) {
+  if constexpr (kRows == 8 && kSource != Source::Terms) {
     if (job.finish != nullptr && job.finish->is_quick()) {
       row = (narrow ? Tile<Dot, kSource, kRows, 1>::finish : Tile<Dot, kSource, kRows, 2>::finish)(job, 0, tall_rows);
       if (tall_rows < job.rows) row = Tile<Dot, kSource, kRows - 1, 2>::finish(job, row, job.rows);
@@ -281,6 +282,13 @@ void multiply_bytes(const TileJob& job) {
 #endif
 }
 
+void multiply_halves(const TileJob& job) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  if (active_isa().byte_dot) return cover_rows<HalvesWithDot, Source::Terms>(job);
+#endif
+  if constexpr (HWY_TARGET != HWY_AVX3) cover_rows<HalvesDot, Source::Terms>(job);
+}
+
 // Whether every run of `run` steps keeps the budget in each 16-bit lane.
 bool keeps_budget(const std::byte* weights, const int32_t* block_steps, int64_t blocks, int run) {
   const DI16 d;
@@ -313,9 +321,7 @@ void multiply_tiles(const TileJob& job) {
   switch (job.multiplier) {
     case Multiplier::Floats: return cover_rows<FloatDot, Source::Shared>(job);
     case Multiplier::Bytes: return multiply_bytes(job);
-    case Multiplier::Halves:
-      if constexpr (HWY_TARGET != HWY_AVX3) cover_rows<HalvesDot, Source::Shared>(job);
-      return;
+    case Multiplier::Halves: return multiply_halves(job);
     case Multiplier::DepthwiseFloats: return cover_rows<FloatDot, Source::Depthwise>(job);
     case Multiplier::DepthwiseIntegers:
       if constexpr (HWY_TARGET != HWY_AVX3) {

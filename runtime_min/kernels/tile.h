@@ -23,7 +23,7 @@ inline int64_t panel_width() { return 2 * active_isa().lanes(); }
 enum class Multiplier : uint8_t {
   Floats,
   Bytes,   // unsigned input by signed weights
-  Halves,  // 16 bits a side; only for instruction sets with no byte dot product
+  Halves,  // 16 bits a side, for jobs that leave their sums
   // Depthwise: every output channel has its own 4 bytes of input. Integer steps hold depthwise_depth() taps.
   DepthwiseFloats,
   DepthwiseIntegers,

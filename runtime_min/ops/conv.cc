@@ -3,8 +3,8 @@
 
 #include "encoder/mapped_stream.h"
 #include "runtime_min/conv/layer.h"
+#include "runtime_min/ops/copy.h"
 #include "runtime_min/ops/registry.h"
-#include "runtime_min/ops/walk.h"
 
 namespace bitfold {
 namespace {
@@ -63,14 +63,7 @@ bool is_by_channel(const Shape& shape, const LayerShapes& shapes) {
 // An input as real values with the output's shape and layout.
 Operand spread_over_output(Call& call, size_t index, const LayerShapes& shapes) {
   if (call.shape(index) == shapes.output) return call.input(index, DType::F32, shapes.layout);
-  const Operand small = call.input(index, DType::F32, call.layout(index));
-  Operand full = call.scratch(DType::F32, shapes.output, shapes.layout);
-  const Walk walk(shapes.output, shapes.layout, {logical_strides(full), broadcast_strides(small, shapes.output)});
-  call.step([=] {
-    walk.for_each_element(
-        [to = full.data<float>(), from = small.data<float>()](const Walk::Offsets& at) { to[at[0]] = from[at[1]]; });
-  });
-  return full;
+  return expanded(call, call.input(index, DType::F32, call.layout(index)), shapes.output, shapes.layout);
 }
 
 const Quantization* quantization_of(const Call& call, size_t index) {
@@ -114,7 +107,7 @@ void plan_conv(const op::ConvT& conv, Call& call) {
           "found {} data and {} weights; both must be float32", to_string(call.dtype(kConvData)),
           to_string(call.dtype(kConvWeights)));
   require(element_count(weights) > 0, "the weights are empty");
-  const LayerShapes shapes =
+  LayerShapes shapes =
       (conv.form == op::ConvForm::Dense ? dense_shapes : convolution_shapes)(conv, call.shape(kConvData), weights);
   if (call.has_input(kConvBias) && element_count(call.shape(kConvBias)) != shapes.channels()) {
     fail("the bias has shape {}, but there are {} output channels", to_string(call.shape(kConvBias)),
@@ -135,8 +128,10 @@ void plan_conv(const op::ConvT& conv, Call& call) {
       shapes.follows_channels(quantization_of(call, kConvResidual))) {
     forms.residual = quantization_of(call, kConvResidual);
   }
-  const auto layer =
-      call.prepare<Layer>({kConvWeights, kConvBias}, [&] { return make_layer(conv, call, shapes, forms); });
+  LayerGeometry& geometry = shapes.geometry;
+  geometry.winograd_side = WinogradSweep::best_side(conv, call.declared(kConvWeights), geometry.y, geometry.x);
+  const auto layer = call.prepare<Layer>(
+      {kConvWeights, kConvBias}, [&] { return make_layer(conv, call, shapes, forms); }, geometry.winograd_side);
 
   const Operand x = conv.arithmetic == op::Arithmetic::Static ? call.stored_input(kConvData, shapes.layout)
                                                               : call.input(kConvData, shapes.layout);

@@ -84,7 +84,7 @@ void Planner::materialize(ValueId id, Layout layout) {
   } else if (!entry.channels.empty()) {
     entry.forms = {gather_channels(entry, quantization)};
   } else if (entry.known) {
-    const auto tensor = cache_.get(&value, [&] { return std::make_shared<const Tensor>(load_constant(id)); });
+    const auto tensor = cache_.get({&value, 0}, [&] { return std::make_shared<const Tensor>(load_constant(id)); });
     entry.forms = {wrap(*static_cast<const Tensor*>(tensor.get()))};
   } else {
     entry.forms = {allocate(entry.dtype, entry.shape, Layout::Plain)};  // weights, when only types are wanted

@@ -29,8 +29,7 @@ Tensor copy_out(const Operand& operand) {
 
 }  // namespace
 
-std::shared_ptr<const void> PreparedCache::get(const void* key,
-                                               const std::function<std::shared_ptr<const void>()>& make) {
+std::shared_ptr<const void> PreparedCache::get(Key key, const std::function<std::shared_ptr<const void>()>& make) {
   const std::lock_guard lock(mutex_);
   if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
   std::shared_ptr<const void> made = make();

@@ -1,9 +1,9 @@
 // Walks a graph for one set of input shapes, calling each operator's function and converting between them.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
 #include "runtime_min/plan/plan.h"
 #include "runtime_min/session.h"
@@ -13,11 +13,13 @@ namespace bitfold {
 // What every plan of a session shares: packed weights by node, and loaded constants by value.
 class PreparedCache {
  public:
-  std::shared_ptr<const void> get(const void* key, const std::function<std::shared_ptr<const void>()>& make);
+  using Key = std::pair<const void*, int>;  // a node or a value, and a variant
+
+  std::shared_ptr<const void> get(Key key, const std::function<std::shared_ptr<const void>()>& make);
 
  private:
   std::recursive_mutex mutex_;
-  std::unordered_map<const void*, std::shared_ptr<const void>> entries_;
+  std::map<Key, std::shared_ptr<const void>> entries_;
 };
 
 struct InputForm {

@@ -35,11 +35,12 @@ class LayerDice {
   std::mt19937 generator_;
 };
 
-std::shared_ptr<const PackedWeights> random_packed(LayerDice& dice, const Shape& shape, float magnitude) {
+std::shared_ptr<const PackedWeights> random_packed(LayerDice& dice, const Shape& shape, float magnitude, bool plain) {
   WeightGrid grid{.shape = shape, .bits = static_cast<int>(dice.pick({2, 3, 4, 4, 5, 6, 7, 8, 8, 8}))};
   grid.block = dice.pick({0, 0, 0, 3, 16, 32});
+  if (plain) grid = {.shape = shape, .bits = 8};
   const int64_t half = int64_t{1} << (grid.bits - 1);
-  const bool asymmetric = dice.one_in(3);
+  const bool asymmetric = dice.one_in(3) && !plain;
   for (int64_t i = 0; i < grid.rows() * grid.blocks(); ++i) {
     grid.scales.push_back(dice.real(0.5F, 1) * magnitude / static_cast<float>(half));
     if (asymmetric) grid.offsets.push_back(dice.real(-0.2F, 0.2F) * magnitude);
@@ -85,6 +86,18 @@ void add_random_window(LayerDice& dice, op::ConvT& conv, Shape& input, Shape& we
     while (output_length(conv, axis, input.back(), weights.back()) < 1) ++input.back();
     output.push_back(output_length(conv, axis, input.back(), weights.back()));
   }
+}
+
+void make_winograd_window(LayerDice& dice, op::ConvT& conv, Shape& input, Shape& weights, Shape& output) {
+  conv.groups = 1;
+  conv.strides = conv.dilations = {1, 1};
+  conv.pads = {dice.between(0, 2), dice.between(0, 2), dice.between(0, 2), dice.between(0, 2)};
+  weights = {dice.pick({31, 32, 63}), dice.pick({57, 64, 95}), 3, 3};
+  const bool small = dice.one_in(3);
+  output = {small ? 2 : 1, weights[0], small ? dice.between(5, 6) : dice.between(19, 36),
+            small ? 10 : dice.between(29, 32)};
+  input = {output[0], weights[1]};
+  for (size_t axis = 0; axis < 2; ++axis) input.push_back(output[2 + axis] + 2 - conv.pads[axis] - conv.pads[2 + axis]);
 }
 
 double reference_activation(const op::ConvT& conv, double x, double slope) {
@@ -188,11 +201,11 @@ double reference_sum(const op::ConvT& conv, const Tensor& x, const Tensor& w, co
 
 }  // namespace
 
-LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed) {
+LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed, bool winograd) {
   LayerDice dice(seed);
   op::ConvT conv;
   conv.arithmetic = arithmetic;
-  conv.form = static_cast<op::ConvForm>(dice.pick({0, 0, 0, 1, 2}));
+  conv.form = winograd ? op::ConvForm::Forward : static_cast<op::ConvForm>(dice.pick({0, 0, 0, 1, 2}));
   const bool dense = conv.form == op::ConvForm::Dense;
   const std::vector<int64_t> widths = {1, 3, 4, 7, 8, 9, 16, 17, 31, 33, 40};
   const bool depthwise = !dense && dice.one_in(3);
@@ -201,7 +214,9 @@ LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed) {
   if (dense) weights[1] = dice.pick({5, 32, 64, 131});
   Shape input = {dice.pick({1, 1, 2}), dense ? dice.pick({1, 1, 2, 13, 270}) : weights[1] * conv.groups};
   Shape output = {input[0], dense ? input[1] : weights[0]};
-  if (dense) {
+  if (winograd) {
+    make_winograd_window(dice, conv, input, weights, output);
+  } else if (dense) {
     input.push_back(weights[1]);
     output.push_back(weights[0]);
   } else {
@@ -229,8 +244,8 @@ LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed) {
     if (arithmetic == op::Arithmetic::Static && grid.per_channel()) magnitude /= 128;
   }
   inputs[kConvWeights] = graph.add_constant(dice.tensor(weights));
-  if (arithmetic != op::Arithmetic::Float || dice.one_in(2)) {
-    graph.set_packed(inputs[kConvWeights], random_packed(dice, weights, magnitude));
+  if (arithmetic != op::Arithmetic::Float || (!winograd && dice.one_in(2))) {
+    graph.set_packed(inputs[kConvWeights], random_packed(dice, weights, magnitude, winograd));
   }
   if (!dice.one_in(4)) inputs[kConvBias] = graph.add_constant(dice.tensor({weights[0]}));
   Shape by_channel(output.size() - axis, 1);

@@ -14,7 +14,8 @@ struct LayerCase {
   std::string description;
 };
 
-LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed);
+// With `winograd`, a 3x3 layer that is large enough for one of Winograd's forms on most instruction sets.
+LayerCase random_layer(op::Arithmetic arithmetic, uint32_t seed, bool winograd = false);
 
 // In double precision, before the output is rounded to codes.
 Tensor reference_layer(const LayerCase& layer);

@@ -1,7 +1,9 @@
 #include <catch2/catch.hpp>
 #include <cmath>
+#include <set>
 
 #include "encoder/idst.h"
+#include "runtime_min/conv/sweep.h"
 #include "runtime_min/kernels/isa.h"
 #include "runtime_min/kernels/matmul.h"
 #include "runtime_min/session.h"
@@ -13,7 +15,7 @@ namespace bitfold {
 namespace {
 
 // The largest error, as a share of what float arithmetic and the output's rounding allow.
-double worst_layer_error(const Tensor& expected, const Tensor& actual, const Value& output) {
+double worst_layer_error(const Tensor& expected, const Tensor& actual, const Value& output, double slack) {
   if (expected.shape() != actual.shape()) return INFINITY;
   const std::optional<Quantization>& grid = output.quantization;
   const size_t axis = grid ? resolve_axis(grid->axis, expected.rank()) : 0;
@@ -21,7 +23,7 @@ double worst_layer_error(const Tensor& expected, const Tensor& actual, const Val
   double worst = 0;
   for (int64_t i = 0; i < expected.size(); ++i) {
     double wanted = expected.data<float>()[i];
-    double allowed = 5e-5 * (1 + std::abs(wanted));
+    double allowed = 5e-5 * slack * (1 + std::abs(wanted));
     if (grid) {
       const int64_t channel = i / inner % expected.shape()[axis];
       const double scale = grid->scale(channel);
@@ -48,25 +50,65 @@ Graph saturating_layer(const std::vector<int8_t>& codes) {
   return graph;
 }
 
+void check_on_every_isa(const test::LayerCase& layer, double slack = 1) {
+  const Tensor expected = test::reference_layer(layer);
+  const op::ConvT& conv = *layer.graph.nodes[0].as<op::ConvT>();
+  const bool in_integers =
+      conv.arithmetic == op::Arithmetic::Static || (conv.arithmetic == op::Arithmetic::Hybrid && conv.groups == 1);
+  Tensor first;
+  for (const std::string& isa : supported_isas()) {
+    INFO(EnumNameArithmetic(conv.arithmetic) << " on " << isa << ", " << layer.description);
+    select_isa(isa);
+    const Tensor actual = Session(layer.graph).run(layer.inputs)[0];
+    CHECK(worst_layer_error(expected, actual, layer.graph[layer.graph.outputs[0]], slack) <= 1);
+    if (!first) first = actual;
+    if (in_integers) CHECK(std::isinf(test::sqnr(first, actual)));
+  }
+  select_isa(supported_isas()[0]);
+}
+
+int winograd_side_of(const Graph& graph, const Shape& output) {
+  const Node& node = graph.nodes[0];
+  return WinogradSweep::best_side(*node.as<op::ConvT>(), graph[node.input(kConvWeights)],
+                                  {.kernel = 3, .output = output[2]}, {.kernel = 3, .output = output[3]});
+}
+
 }  // namespace
 
 TEST_CASE("random layers equal the reference on every instruction set") {
   const auto arithmetic = GENERATE(op::Arithmetic::Float, op::Arithmetic::Hybrid, op::Arithmetic::Static);
-  for (uint32_t seed = 0; seed < 150; ++seed) {
-    const test::LayerCase layer = test::random_layer(arithmetic, seed);
-    const Tensor expected = test::reference_layer(layer);
-    const op::ConvT& conv = *layer.graph.nodes[0].as<op::ConvT>();
-    const bool in_integers =
-        arithmetic == op::Arithmetic::Static || (arithmetic == op::Arithmetic::Hybrid && conv.groups == 1);
-    Tensor first;
+  for (uint32_t seed = 0; seed < 150; ++seed) check_on_every_isa(test::random_layer(arithmetic, seed));
+}
+
+TEST_CASE("both of Winograd's forms equal the reference on every instruction set") {
+  const auto arithmetic = GENERATE(op::Arithmetic::Float, op::Arithmetic::Hybrid, op::Arithmetic::Static);
+  std::set<int> sides;
+  for (uint32_t seed = 0; seed < 4; ++seed) {
+    const test::LayerCase layer = test::random_layer(arithmetic, seed, true);
+    // These floats sum to ten times the size of the other test's.
+    check_on_every_isa(layer, arithmetic == op::Arithmetic::Float ? 10 : 1);
     for (const std::string& isa : supported_isas()) {
-      INFO(EnumNameArithmetic(arithmetic) << " on " << isa << ", " << layer.description);
       select_isa(isa);
-      const Tensor actual = Session(layer.graph).run(layer.inputs)[0];
-      CHECK(worst_layer_error(expected, actual, layer.graph[layer.graph.outputs[0]]) <= 1);
-      if (!first) first = actual;
-      if (in_integers) CHECK(std::isinf(test::sqnr(first, actual)));
+      sides.insert(winograd_side_of(layer.graph, *layer.graph[layer.graph.outputs[0]].shape));
     }
+  }
+  select_isa(supported_isas()[0]);
+  CHECK((sides.contains(2) && sides.contains(4)));
+}
+
+TEST_CASE("Winograd's integer sums are exact at and past their limit") {
+  const int8_t code = GENERATE(127, -127);
+  const int64_t channels = GENERATE(115, 116);  // 255 * 127 * 9 * 115.1 is 2^25
+  Graph graph = saturating_layer({code});
+  const Shape shape{32, channels, 3, 3};
+  graph.set_packed(graph.find("w"), pack_weights({.shape = shape, .scales = std::vector<float>(32, 1)},
+                                                 std::vector<int8_t>(element_count(shape), code)));
+  graph.nodes[0].as<op::ConvT>()->form = op::ConvForm::Forward;
+  for (const std::string& isa : supported_isas()) {
+    select_isa(isa);
+    const Tensor y = Session(graph).run({test::random_tensor({1, channels, 34, 34}, 0, 300, 400)})[0];
+    CHECK((winograd_side_of(graph, y.shape()) == 4 || isa == "neon-dot"));
+    CHECK(std::ranges::count(y.values<float>(), static_cast<float>(255 * code * 9 * channels)) == y.size());
   }
   select_isa(supported_isas()[0]);
 }
