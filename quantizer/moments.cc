@@ -1,7 +1,9 @@
 #include "quantizer/moments.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "quantizer/patches.h"
@@ -18,6 +20,7 @@ constexpr int64_t kDepthwiseChunkElements = 32768;
 struct Pick {
   size_t sample;
   int64_t position;
+  float gain = 1;  // the patch counts by the square of this
 };
 
 // One position from each of `rows` equal runs through all the samples. A regular step would alias with the width.
@@ -43,10 +46,47 @@ BITFOLD_SIMD void subtract_from(float* __restrict out, const float* values, int6
   for (int64_t i = 0; i < count; ++i) out[i] -= values[i];
 }
 
-BITFOLD_SIMD void add_rows(const MatrixView& rows, float* __restrict sums) {
-  for (int64_t row = 0; row < rows.rows; ++row) {
-    const float* values = rows.data + row * rows.row_stride;
-    for (int64_t i = 0; i < rows.columns; ++i) sums[i] += values[i];
+BITFOLD_SIMD void add_rows(const Matrix& rows, std::span<const Pick> picks, float* __restrict sums) {
+  for (size_t row = 0; row < picks.size(); ++row) {
+    const float* values = rows[static_cast<int64_t>(row)];
+    const float weight = picks[row].gain * picks[row].gain;
+    for (int64_t i = 0; i < rows.columns; ++i) sums[i] += weight * values[i];
+  }
+}
+
+void apply_gains(Matrix& rows, std::span<const Pick> picks) {
+  for (int64_t row = 0; row < std::ssize(picks); ++row) {
+    const float gain = picks[static_cast<size_t>(row)].gain;
+    if (gain != 1) std::transform(rows[row], rows[row] + rows.columns, rows[row], [&](float x) { return x * gain; });
+  }
+}
+
+BITFOLD_SIMD float length_of(const float* values, int64_t count) {
+  constexpr int64_t kLanes = 16;
+  std::array<float, kLanes> sums{};
+  for (int64_t first = 0; first < count; first += kLanes) {
+    for (int64_t i = 0; i < kLanes; ++i) sums[i] += values[first + i] * values[first + i];
+  }
+  return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0F));
+}
+
+// A few of a transformer's tokens can be hundreds of times as long as the rest. Each token is normalized before it is
+// used, so their errors matter no more than the others', and would otherwise decide the whole fit.
+void quieten_loud_tokens(const Observed& tokens, std::vector<Pick>& picks) {
+  constexpr float kLoudest = 4;  // times the median
+  const int64_t channels = tokens.tensors.front().shape()[1];
+  const ChannelReader reader(tokens.quantization, channels);
+  std::vector<float> token(static_cast<size_t>(round_up(channels, 16)));
+  std::vector<float> lengths;
+  for (const Pick& pick : picks) {
+    reader.read(tokens.tensors[pick.sample], pick.position, 0, channels, token.data());
+    lengths.push_back(lesser(length_of(token.data(), channels), std::numeric_limits<float>::max()));
+  }
+  std::vector<float> ranked = lengths;
+  const auto median = ranked.begin() + std::ssize(ranked) / 2;
+  std::ranges::nth_element(ranked, median);
+  for (size_t i = 0; i < picks.size() && *median > 0; ++i) {
+    if (lengths[i] > kLoudest * *median) picks[i].gain = std::min(picks[i].gain, kLoudest * *median / lengths[i]);
   }
 }
 
@@ -103,6 +143,7 @@ class Unfolder {
   }
 
   const std::vector<PatchGeometry>& geometries() const { return geometries_; }
+  bool with_residual() const { return with_residual_; }
 
   // Leaves only the residual's part in the chunk's errors.
   void unfold(std::span<const Pick> picks, Chunk& chunk) const {
@@ -111,7 +152,7 @@ class Unfolder {
       std::vector<int64_t> taps;
       std::vector<float> residual(static_cast<size_t>(chunk.errors.columns));
       for (int64_t row = first; row < last; ++row) {
-        const auto [sample, position] = picks[static_cast<size_t>(row)];
+        const auto [sample, position, gain] = picks[static_cast<size_t>(row)];
         geometries_[sample].locate(position, taps);
         read_patch(actual_, data_.actual.tensors[sample], taps, chunk.actual[row]);
         read_patch(reference_, data_.reference.tensors[sample], taps, chunk.missing[row]);
@@ -182,17 +223,18 @@ class MomentSums {
     for (int64_t group = 0; group < sizes.groups; ++group) groups_.push_back(empty_moments());
   }
 
-  void add(Chunk& chunk) {
-    const MatrixView actual = chunk.actual.part(0, 0, chunk.rows, chunk.actual.columns);
+  void add(Chunk& chunk, std::span<const Pick> picks) {
+    for (const Pick& pick : picks) total_weight_ += pick.gain * pick.gain;
     if (count_ == 0) {
-      add_rows(actual, shift_[0]);
-      for (float& value : shift_.values) value /= static_cast<float>(chunk.rows);
+      add_rows(chunk.actual, picks, shift_[0]);
+      for (float& value : shift_.values) value /= static_cast<float>(total_weight_);
     }
     count_ += chunk.rows;
     for (int64_t row = 0; row < chunk.rows; ++row) subtract_from(chunk.actual[row], shift_[0], shift_.columns);
-    add_rows(actual, inputs_[0]);
-    add_rows(chunk.missing.part(0, 0, chunk.rows, chunk.missing.columns), missing_[0]);
-    add_rows(chunk.errors.part(0, 0, chunk.rows, chunk.errors.columns), errors_[0]);
+    add_rows(chunk.actual, picks, inputs_[0]);
+    add_rows(chunk.missing, picks, missing_[0]);
+    add_rows(chunk.errors, picks, errors_[0]);
+    for (Matrix* rows : {&chunk.actual, &chunk.missing, &chunk.errors}) apply_gains(*rows, picks);
     if (sizes_.depthwise()) {
       add_depthwise(chunk);
     } else if (with_covariance_) {
@@ -262,7 +304,7 @@ class MomentSums {
   // Turns sums into means and covariances. False if they are not finite.
   bool centre(int64_t group, Moments& moments) const {
     const int64_t patch = sizes_.patch();
-    const float share = 1 / static_cast<float>(count_);
+    const float share = 1 / static_cast<float>(total_weight_);
     moments.count = count_;
     std::vector<float>& mean = moments.input_mean;
     mean.resize(static_cast<size_t>(patch));
@@ -303,6 +345,7 @@ class MomentSums {
   bool with_cross_;
   Tensor weights_;  // with columns in the chunks' order
   int64_t count_ = 0;
+  double total_weight_ = 0;
   Matrix shift_, inputs_, missing_;
   Matrix errors_;  // the sum of the residual's part, and of the whole's square
   Matrix tap_products_;
@@ -321,8 +364,12 @@ std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weight
     return {};
   }
   const Unfolder unfolder(conv, shape, sizes, data);
-  const std::vector<Pick> picks = pick_positions(unfolder.geometries(), options.rows);
+  std::vector<Pick> picks = pick_positions(unfolder.geometries(), options.rows);
   if (picks.empty()) return {};
+  if (conv.form == op::ConvForm::Dense) {
+    quieten_loud_tokens(data.reference, picks);
+    if (unfolder.with_residual()) quieten_loud_tokens(data.reference_residual, picks);
+  }
 
   const int64_t columns = sizes.groups * sizes.patch();
   const int64_t chunk_rows = std::min(
@@ -331,8 +378,9 @@ std::vector<Moments> measure_moments(const op::ConvT& conv, const Tensor& weight
   const bool with_covariance = std::ssize(picks) >= options.least_rows || sizes.depthwise();
   MomentSums sums(weights, sizes, with_covariance, with_covariance && options.with_cross);
   for (int64_t first = 0; first < std::ssize(picks); first += chunk_rows) {
-    unfolder.unfold({picks.begin() + first, picks.begin() + std::min(first + chunk_rows, std::ssize(picks))}, chunk);
-    sums.add(chunk);
+    const std::span part(picks.begin() + first, picks.begin() + std::min(first + chunk_rows, std::ssize(picks)));
+    unfolder.unfold(part, chunk);
+    sums.add(chunk, part);
   }
   return sums.finish();
 }

@@ -151,9 +151,13 @@ RoundingQuality rounding_quality(const Matrix& rows, const Quantization& quantiz
   const auto channels = static_cast<size_t>(rows.columns);
   const int64_t count = std::min<int64_t>(rows.rows, 256);
   const auto row_at = [&](int64_t index) { return rows[index * rows.rows / count]; };
-  std::vector<float> means(channels);
-  for (int64_t r = 0; r < count; ++r) {
-    for (size_t c = 0; c < channels; ++c) means[c] += row_at(r)[c] / static_cast<float>(count);
+  std::vector<float> centres(channels);
+  std::vector<float> column(static_cast<size_t>(count));
+  for (size_t c = 0; c < channels; ++c) {
+    for (int64_t r = 0; r < count; ++r) column[static_cast<size_t>(r)] = row_at(r)[c];
+    if (typical_row) std::ranges::nth_element(column, column.begin() + count / 2);
+    centres[c] = typical_row ? column[column.size() / 2]
+                             : std::accumulate(column.begin(), column.end(), 0.0F) / static_cast<float>(count);
   }
   std::vector<double> signals;
   std::vector<double> row_noises;
@@ -168,7 +172,7 @@ RoundingQuality rounding_quality(const Matrix& rows, const Quantization& quantiz
       const double step = quantization.scale(static_cast<int64_t>(c));
       range = {lesser(range.min, row[c]), greater(range.max, row[c])};
       // A constant tensor has no variance, yet is served well enough if its value is.
-      signal += weight * (std::pow(row[c] - means[c], 2) + 0.01 * means[c] * means[c]);
+      signal += weight * (std::pow(row[c] - centres[c], 2) + 0.01 * centres[c] * centres[c]);
       noise += weight * std::min(step * step / 12, static_cast<double>(row[c]) * row[c]);
       exposed += weight * static_cast<double>(row[c] != 0);
     }
