@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <list>
+#include <utility>
 
 #include "graph/validate.h"
 #include "runtime_min/kernels/convert.h"
@@ -26,6 +27,28 @@ void check_input(const Value& value, const Tensor& tensor) {
     fail("input '{}' takes shape {}, but was given {}", value.name, to_string(*value.shape), to_string(tensor.shape()));
   }
 }
+
+class Stopwatch {
+  using Clock = std::chrono::steady_clock;
+
+ public:
+  // With null, it does nothing.
+  explicit Stopwatch(std::vector<NodeCost>* costs) : costs_(costs != nullptr && !costs->empty() ? costs : nullptr) {
+    if (costs_ != nullptr) last_ = Clock::now();
+  }
+
+  // Gives the node the time since the last call.
+  void charge(size_t node, const Plan& plan) {
+    if (costs_ == nullptr) return;
+    const Clock::time_point start = std::exchange(last_, Clock::now());
+    (*costs_)[node].seconds += std::chrono::duration<double>(last_ - start).count();
+    (*costs_)[node].multiply_adds = plan.multiply_adds[node];
+  }
+
+ private:
+  std::vector<NodeCost>* costs_;
+  Clock::time_point last_;
+};
 
 }  // namespace
 
@@ -54,7 +77,10 @@ struct Session::State {
   // The plan is alone in the returned list, which keeps its address as it moves between lists.
   std::list<CachedPlan> take_plan(const std::vector<Tensor>& inputs, bool observed) {
     std::vector<InputForm> wanted;
-    for (const Tensor& input : inputs) wanted.push_back({{input.dtype(), input.shape()}, input.layout()});
+    for (const Tensor& input : inputs) {
+      wanted.push_back({{input.dtype(), input.shape()}, input.layout()});
+      if (input.dtype() == DType::Bool && input.size() == 1) wanted.back().flag = *input.data<uint8_t>() != 0;
+    }
     std::list<CachedPlan> taken;
     {
       const std::lock_guard lock(mutex);
@@ -95,21 +121,16 @@ struct Session::State {
     idle_arenas.push_back(std::move(arena));
   }
 
-  void run_steps(const Plan& plan, std::vector<NodeCost>* costs) const {
-    using Clock = std::chrono::steady_clock;
+  void run_steps(const Plan& plan, Stopwatch& stopwatch) const {
     for (const Step& step : plan.steps) {
       const size_t node = std::min(step.node, graph.nodes.size() - 1);
-      const Clock::time_point start = costs != nullptr ? Clock::now() : Clock::time_point();
       try {
         step.work();
       } catch (const InputError& error) {
         if (step.node == graph.nodes.size()) throw;
         fail("{}: {}", graph.nodes[node].describe(), error.what());
       }
-      if (costs != nullptr && !costs->empty()) {
-        (*costs)[node].seconds += std::chrono::duration<double>(Clock::now() - start).count();
-        (*costs)[node].multiply_adds = plan.multiply_adds[node];
-      }
+      stopwatch.charge(node, plan);
     }
   }
 
@@ -129,10 +150,15 @@ struct Session::State {
       if (buffer.kind == Buffer::Kind::Arena) buffer.data = arena.data<std::byte>() + buffer.offset;
       if (buffer.kind == Buffer::Kind::Output) buffer.hold(output_pool->take(buffer.bytes));
     }
-    run_steps(plan, costs);
+    Stopwatch stopwatch(costs);
+    run_steps(plan, stopwatch);
 
     Plan rest;
-    if (!plan.deferred.empty()) Planner(graph, prepared, options_for(taken.front()), rest).finish_deferred(plan);
+    if (!plan.deferred.empty()) {
+      Planner(graph, prepared, options_for(taken.front()), rest).finish_deferred(plan, [&](size_t node) {
+        stopwatch.charge(node, rest);
+      });
+    }
     std::vector<Tensor> outputs;
     for (const Operand& output : (plan.deferred.empty() ? plan : rest).outputs) outputs.push_back(as_tensor(output));
     give_back(taken, std::move(arena));

@@ -63,13 +63,14 @@ void Planner::plan_graph(const std::vector<InputForm>& inputs) {
   std::ranges::for_each(graph_.outputs, keep);
 }
 
-void Planner::finish_deferred(const Plan& earlier) {
+void Planner::finish_deferred(const Plan& earlier, const std::function<void(size_t node)>& after_each) {
   plan_.slots = earlier.slots;
   plan_.multiply_adds.resize(graph_.nodes.size());
   all_is_known_ = immediate_ = true;
   for (const size_t index : earlier.deferred) {
     node_index_ = index;
     plan_node(graph_.nodes[index]);
+    after_each(index);
   }
   plan_outputs();
 }
@@ -81,7 +82,9 @@ void Planner::add_input(ValueId id, const InputForm& form) {
       allocate(form.type.dtype, form.type.shape, form.layout, is_codes ? &*value.quantization : nullptr);
   operand.buffer->kind = Buffer::Kind::Input;
   plan_.inputs.push_back(operand.buffer);
-  in_context(fmt::format("input '{}'", value.name), [&] { define(id, operand); });
+  const Scoped known(immediate_, form.flag.has_value());
+  in_context(fmt::format("input '{}'", value.name),
+             [&] { define(id, form.flag ? wrap(Tensor::scalar(*form.flag).reshaped(form.type.shape)) : operand); });
 }
 
 bool Planner::try_node(const Node& node) {

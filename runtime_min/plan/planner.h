@@ -25,6 +25,8 @@ class PreparedCache {
 struct InputForm {
   TensorType type;
   Layout layout = Layout::Plain;
+  // A single Bool picks a branch, as a rule, so each of its values gets a plan of its own.
+  std::optional<bool> flag;
 
   bool operator==(const InputForm&) const = default;
 };
@@ -42,7 +44,7 @@ class Planner {
 
   void plan_graph(const std::vector<InputForm>& inputs);
   // Plans and runs the nodes that `earlier` deferred, once its steps have run.
-  void finish_deferred(const Plan& earlier);
+  void finish_deferred(const Plan& earlier, const std::function<void(size_t node)>& after_each);
 
  private:
   friend class Call;
