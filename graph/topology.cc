@@ -79,6 +79,22 @@ std::vector<ValueId> variable_inputs(const Graph& graph, const Node& node) {
   return inputs;
 }
 
+std::vector<ValueId> outer_reads(std::span<const Block> blocks) {
+  std::vector<ValueId> reads;
+  std::unordered_set<ValueId> seen;
+  const auto read = [&](ValueId id) {
+    if (id != kNoValue && seen.insert(id).second) reads.push_back(id);
+  };
+  for (const Block& block : blocks) {
+    for (const Node& node : block.nodes) {
+      std::ranges::for_each(node.inputs, read);
+      seen.insert(node.outputs.begin(), node.outputs.end());
+    }
+    std::ranges::for_each(block.outputs, read);
+  }
+  return reads;
+}
+
 void prune(Graph& graph) {
   std::unordered_set<ValueId> needed(graph.outputs.begin(), graph.outputs.end());
   // An input cuts off whatever used to compute it.

@@ -41,6 +41,9 @@ Graph isolate(const Graph& graph, const Node& node);
 // The distinct inputs of a node that are present and not constant, in order.
 std::vector<ValueId> variable_inputs(const Graph& graph, const Node& node);
 
+// The distinct values, constants included, that blocks read from the graph around them.
+std::vector<ValueId> outer_reads(std::span<const Block> blocks);
+
 // Drops the nodes and values that no output needs. Values are numbered afresh; graph inputs all stay.
 void prune(Graph& graph);
 

@@ -72,6 +72,7 @@ void optimize(Graph& graph, const Target& target) {
   rewriter.sweep({[&](Rewriter& self, Node& node) { return fuse_into_conv(self, node, target); }});
 
   rewriter.shapes.annotate(graph);
+  optimize_blocks(graph, target);
   prune(graph);
 }
 

@@ -52,4 +52,7 @@ bool fold_pad_into_window(Rewriter& rewriter, Node& node);
 // fuse.cc
 bool fuse_into_conv(Rewriter& rewriter, Node& node, const Target& target);
 
+// blocks.cc: needs the shape hints, and leaves values to prune.
+void optimize_blocks(Graph& graph, const Target& target);
+
 }  // namespace bitfold

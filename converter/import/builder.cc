@@ -3,27 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <unordered_set>
 
 #include "converter/import/type_hints.h"
 #include "graph/limits.h"
+#include "graph/topology.h"
 
 namespace bitfold {
-namespace {
-
-// The values that a block reads from the graph around it.
-void add_outer_reads(const Block& block, std::unordered_set<ValueId>& seen, std::vector<ValueId>& reads) {
-  const auto read = [&](ValueId id) {
-    if (id != kNoValue && seen.insert(id).second) reads.push_back(id);
-  };
-  for (const Node& node : block.nodes) {
-    std::ranges::for_each(node.inputs, read);
-    seen.insert(node.outputs.begin(), node.outputs.end());
-  }
-  std::ranges::for_each(block.outputs, read);
-}
-
-}  // namespace
 
 Shape swapped_conv_shape(Shape shape, int64_t groups) {
   require(shape.size() >= 2 && groups > 0 && groups <= shape[0] && shape[0] % groups == 0,
@@ -170,11 +155,9 @@ std::vector<ValueId> Builder::conditional(ValueId condition, Block then_block, B
           then_block.outputs.size(), else_block.outputs.size());
   std::vector<ValueId> outputs = add_values(then_block.outputs.size());
   Node node = Node::of(op::IfT{}, {condition}, outputs);
-  std::unordered_set<ValueId> seen;
-  for (Block* branch : {&then_block, &else_block}) {
-    add_outer_reads(*branch, seen, node.inputs);
-    node.blocks.push_back(std::move(*branch));
-  }
+  node.blocks.push_back(std::move(then_block));
+  node.blocks.push_back(std::move(else_block));
+  std::ranges::copy(outer_reads(node.blocks), std::back_inserter(node.inputs));
   append(std::move(node));
   return outputs;
 }

@@ -88,6 +88,34 @@ TEST_CASE("a conditional on a fixed shape becomes its branch") {
   CHECK(operators_of(optimized(m.finish({y}))) == "Unary");
 }
 
+TEST_CASE("the branches of a conditional are optimized, and still share their weights") {
+  GraphMaker m;
+  const ValueId flag = m.graph.add_input("flag", DType::Bool, Shape{1});
+  const ValueId x = m.relu(m.input({kFreeDim, 20}));
+  const ValueId weights = m.weights({20, 16});
+  const ValueId first = m.relu(m.add(op::MatMulT{}, {x, weights}));
+  const ValueId second = m.add(op::MatMulT{}, {x, weights});
+  const std::vector<Node> nodes = m.graph.nodes;
+  m.graph.nodes.resize(1);
+  const ValueId y = m.add(op::IfT{}, {flag, x, weights});
+  m.graph.nodes.back().blocks = {{{nodes[1], nodes[2]}, {first}}, {{nodes[3]}, {second}}};
+  const Graph original = m.finish({y});
+  const Graph graph = optimized(original);
+  const std::vector<Block>& blocks = graph.nodes.back().blocks;
+  REQUIRE(operators_of({.nodes = blocks[0].nodes}) == "Conv");
+  REQUIRE(operators_of({.nodes = blocks[1].nodes}) == "Conv");
+  CHECK(blocks[0].nodes[0].inputs[kConvWeights] == blocks[1].nodes[0].inputs[kConvWeights]);
+
+  const Session session(graph);
+  std::vector<Tensor> inputs = random_inputs(original);
+  for (const bool taken : {true, false, true}) {
+    inputs[0] = Tensor::scalar(taken).reshaped({1});
+    const Tensor result = session.run(inputs)[0];
+    CHECK(sqnr(Session(original).run(inputs)[0], result) > 100);
+    CHECK((std::ranges::min(result.values<float>()) >= 0) == taken);
+  }
+}
+
 TEST_CASE("a matrix that several layers share is stored once") {
   GraphMaker m;
   const ValueId table = m.weights({6, 4});
