@@ -182,8 +182,10 @@ void ClassSums::add(const ClassSums& other) {
 OutputStatistics::OutputStatistics(const Tensor& reference, const Tensor& candidate, const OutputContext& context)
     : samples_(1), kind_(context.kind), is_float_(reference.dtype() == DType::F32) {
   if (kind_ == OutputKind::Dense && reference.size() != candidate.size()) {
-    fail("has shape {} in the reference and {} in the candidate", to_string(reference.shape()),
-         to_string(candidate.shape()));
+    fail(
+        "has shape {} in the reference and {} in the candidate; if rounding changes its size, keep the layers that "
+        "decide that in float, or cut the model before them with --outputs",
+        to_string(reference.shape()), to_string(candidate.shape()));
   }
   const Tensor actual = is_float_ ? candidate.cast(DType::F32) : candidate;
   if (!is_float_) {

@@ -41,6 +41,8 @@ struct Target {
   bool integer_zero_points = false;
   // Whether a Static layer that measures badly may become a Hybrid one. If not, it becomes weight-only.
   bool hybrid_fallback = false;
+  // Whether convolutions gain from Hybrid arithmetic, as Dense layers do. If not, they are weight-only.
+  bool hybrid_convolutions = true;
   // Whether Gather reads packed tables.
   bool packed_tables = false;
 

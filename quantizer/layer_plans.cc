@@ -83,6 +83,11 @@ Search search_for(int bits, const Settings& settings) {
 
 }  // namespace
 
+op::Arithmetic arithmetic_of(Mode mode) {
+  return mode == Mode::Static ? op::Arithmetic::Static
+                              : (mode == Mode::Hybrid ? op::Arithmetic::Hybrid : op::Arithmetic::Float);
+}
+
 bool rule_applies(const LayerRule& rule, const Node& node) {
   if (rule.name.empty() && rule.type.empty()) return true;
   return std::ranges::any_of(node.origins, [&](const Origin& origin) {
@@ -153,7 +158,7 @@ std::vector<std::string_view> sensitive_layers(const Graph& graph) {
 }
 
 LayerPlan plan_layer(const Graph& graph, const Node& node, const Settings& settings, Mode model_mode,
-                     std::string_view sensitivity) {
+                     const Target& target, std::string_view sensitivity) {
   LayerPlan plan{.precision = settings.precision};
   plan.precision.mode = model_mode;
   if (!sensitivity.empty()) plan.precision.bits.reset();
@@ -179,6 +184,10 @@ LayerPlan plan_layer(const Graph& graph, const Node& node, const Settings& setti
     if (!plan.precision.bits && settings.precision.bits.value_or(8) < 8) {
       plan.note = fmt::format("{} stays at 8 bits", sensitivity);
     }
+    if (plan.mode == Mode::Hybrid && !target.hybrid_convolutions && value.shape->size() > 2) {
+      plan.mode = Mode::WeightOnly;
+      plan.add_note(fmt::format("weight-only, as {} runs hybrid convolutions slowly", target.name));
+    }
   }
   return plan;
 }
@@ -189,7 +198,7 @@ std::vector<LayerPlan> plan_layers(Graph& graph, const Settings& settings, Mode 
   std::unordered_map<ValueId, std::vector<size_t>> users;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
-    LayerPlan& plan = plans.emplace_back(plan_layer(graph, node, settings, model_mode, sensitivities[index]));
+    LayerPlan& plan = plans.emplace_back(plan_layer(graph, node, settings, model_mode, target, sensitivities[index]));
     if (plan.weights != kNoValue && node.as<op::GatherT>() != nullptr && !target.packed_tables) {
       plan = {.note = fmt::format("{} cannot read a quantized table", target.name)};
     }

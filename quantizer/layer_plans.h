@@ -21,6 +21,8 @@ struct LayerPlan {
   void add_note(std::string_view more);
 };
 
+op::Arithmetic arithmetic_of(Mode mode);
+
 bool rule_applies(const LayerRule& rule, const Node& node);
 
 // The input of a node that holds weights (a Conv's, or an embedding table), or kNoValue.
@@ -33,7 +35,7 @@ std::vector<std::string_view> sensitive_layers(const Graph& graph);
 
 // For a node whose place in the graph does not matter, such as one in a block.
 LayerPlan plan_layer(const Graph& graph, const Node& node, const Settings& settings, Mode model_mode,
-                     std::string_view sensitivity = {});
+                     const Target& target, std::string_view sensitivity);
 
 // One plan for each top-level node. Weights that some readers need in float are given a second value.
 std::vector<LayerPlan> plan_layers(Graph& graph, const Settings& settings, Mode model_mode, const Target& target);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "quantizer/blocks.h"
 #include "quantizer/calibrator.h"
 
 namespace bitfold::quantizer {
@@ -59,11 +60,6 @@ bool erases_weights(const LayerProblem& problem) {
     }
   }
   return erased > kRuinousShare * all;
-}
-
-op::Arithmetic arithmetic_of(Mode mode) {
-  return mode == Mode::Static ? op::Arithmetic::Static
-                              : (mode == Mode::Hybrid ? op::Arithmetic::Hybrid : op::Arithmetic::Float);
 }
 
 // Walks the float graph in order, building the quantized one beside it, and takes the samples through both.
@@ -125,7 +121,7 @@ class Walk {
     in_context(node.describe(), [&] {
       if (layer) settle_input(node, plan);
       if (plan.weights != kNoValue) quantize_weights(original, node, plan);
-      for (Block& block : node.blocks) quantize_block(block);
+      quantize_blocks(source_, node, graph_, settings_, mode_, target_);
       for (size_t output = 0; output < node.outputs.size(); ++output) settle_output(node, output, plan);
     });
     if (narrow_ && fits()) track_unpooled(original);
@@ -331,25 +327,6 @@ class Walk {
       graph_.set_constant(old, Constant(Tensor::of(bias)));
     } else {
       node.set_input(kConvBias, graph_.add_constant(Tensor::of(bias)));
-    }
-  }
-
-  // Samples do not enter a conditional's blocks, so their layers are quantized from the weights alone.
-  void quantize_block(Block& block) {
-    for (Node& node : block.nodes) {
-      for (Block& inner : node.blocks) quantize_block(inner);
-      if (node.as<op::ConvT>() == nullptr) continue;
-      LayerPlan plan =
-          plan_layer(source_, node, settings_, mode_, is_depthwise(source_, node) ? "a depthwise layer" : "");
-      if (plan.mode == Mode::Static) {
-        plan.mode = target_.hybrid_fallback ? Mode::Hybrid : Mode::WeightOnly;
-        plan.add_note("not calibrated, as it is inside a conditional");
-      }
-      if (plan.weights != kNoValue && !graph_[plan.weights].packed) {
-        graph_.set_packed(plan.weights, fit_layer(pose_problem(source_, node, plan, settings_, target_)).weights);
-      }
-      if (plan.weights != kNoValue) node.as<op::ConvT>()->arithmetic = arithmetic_of(plan.mode);
-      node.note = plan.note;
     }
   }
 

@@ -55,8 +55,10 @@ class OnnxLayerTranslator {
   std::string float_product() {
     const std::string x = to_.read_for_float(x_);
     if (packed_ == nullptr || conv_.form != op::ConvForm::Dense || !to_.dialect.onnxruntime) return multiply(x, false);
-    if (fits_matmul_n_bits(*packed_) && !to_.is_table(weights_)) {
-      return plus_bias(onnx_matmul_n_bits(to_, x, weights_, conv_.arithmetic == op::Arithmetic::Hybrid));
+    // On x86, 8-bit MatMulNBits with float arithmetic expands all its weights on every run.
+    const bool rounds_input = conv_.arithmetic == op::Arithmetic::Hybrid;
+    if (fits_matmul_n_bits(*packed_) && !to_.is_table(weights_) && (rounds_input || packed_->bits <= 4)) {
+      return plus_bias(onnx_matmul_n_bits(to_, x, weights_, rounds_input));
     }
     if (packed_->bits <= 4 && packed_->blocks() > 1 && !to_.is_table(weights_)) return multiply(x, false);
     // ONNX Runtime folds this at load. After DequantizeLinear it would choose a kernel that rounds x.
@@ -74,25 +76,15 @@ class OnnxLayerTranslator {
 
   std::string dynamic_product() {
     const OnnxWriter::Names input = writer_.add("DynamicQuantizeLinear", {to_.read(x_)}, {}, 3);
-    const bool dense = conv_.form == op::ConvForm::Dense;
-    const std::string codes = onnx_weight_codes(to_, weights_, dense ? WeightOrder::Swapped : WeightOrder::Ours);
-    const std::string sums = dense ? writer_.add("MatMulInteger", {input[0], codes, input[2]})
-                                   : writer_.add("ConvInteger", {input[0], codes, input[2]}, conv_attributes());
-    const std::string scales = writer_.constant(Tensor::of(per_channel_shape(), packed_->scales), "scales");
+    const std::string codes = onnx_weight_codes(to_, weights_, WeightOrder::Swapped);
+    const std::string sums = writer_.add("MatMulInteger", {input[0], codes, input[2]});
+    const std::string scales = writer_.constant(Tensor::of(packed_->scales), "scales");
     const std::string floats = writer_.cast(sums, DType::F32);
     return plus_bias(writer_.add("Mul", {floats, writer_.add("Mul", {input[1], scales})}));
   }
 
-  Shape per_channel_shape() const {
-    Shape shape(packed_->shape.size() - 1, 1);
-    shape[0] = packed_->rows();
-    return shape;
-  }
-
   std::string plus_bias(const std::string& y) {
-    if (bias_ == kNoValue) return y;
-    if (conv_.form == op::ConvForm::Dense) return writer_.add("Add", {y, to_.read(bias_)});
-    return writer_.add("Add", {y, writer_.add("Reshape", {to_.read(bias_), writer_.ints(per_channel_shape())})});
+    return bias_ == kNoValue ? y : writer_.add("Add", {y, to_.read(bias_)});
   }
 
   OnnxWriter::Attributes conv_attributes() const {
@@ -190,8 +182,7 @@ bool uses_dynamic_quantize_linear(const Graph& graph, const Node& node) {
   const auto* conv = node.as<op::ConvT>();
   if (conv == nullptr || conv->arithmetic != op::Arithmetic::Hybrid) return false;
   const PackedWeights* packed = graph[node.input(kConvWeights)].packed.get();
-  return packed != nullptr && packed->bits > 4 && is_plain_grid(*packed) && conv->form != op::ConvForm::Transposed &&
-         !has_one_filter_per_channel(*conv, *packed);
+  return packed != nullptr && packed->bits > 4 && is_plain_grid(*packed) && conv->form == op::ConvForm::Dense;
 }
 
 std::string translate_onnx_conv(OnnxTranslator& to, const Node& node) {

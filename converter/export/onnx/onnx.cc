@@ -22,6 +22,7 @@ Target onnxruntime_target(std::string name, int dense_code_limit) {
           .dense_code_limit = dense_code_limit,
           .integer_bias = true,
           .integer_zero_points = true,
+          .hybrid_convolutions = false,  // its ConvInteger takes several times as long as a float Conv
           .packed_tables = true};
 }
 
@@ -88,24 +89,37 @@ ValueId dynamically_rounded(Builder& build, ValueId x) {
   return build.times(build.minus(build.activate(op::ActivationKind::Clip, codes, 0, 255), zero_point), scale);
 }
 
-std::optional<Graph> onnx_as_written(const Graph& graph, const Target& /*target*/) {
-  const auto is_hybrid = [](const Node& node) {
+bool has_hybrid_layer(const std::vector<Node>& nodes) {
+  return std::ranges::any_of(nodes, [](const Node& node) {
     const auto* conv = node.as<op::ConvT>();
-    return conv != nullptr && conv->arithmetic == op::Arithmetic::Hybrid;
-  };
-  if (std::ranges::none_of(graph.nodes, is_hybrid)) return std::nullopt;
+    return (conv != nullptr && conv->arithmetic == op::Arithmetic::Hybrid) ||
+           std::ranges::any_of(node.blocks, has_hybrid_layer, &Block::nodes);
+  });
+}
+
+std::vector<Node> with_onnx_rounding(Builder& build, std::vector<Node> nodes) {
+  std::vector<Node> result;
+  for (Node& node : nodes) {
+    for (Block& block : node.blocks) block.nodes = with_onnx_rounding(build, std::move(block.nodes));
+    build.set_origins(node.origins);
+    auto* conv = node.as<op::ConvT>();
+    if (uses_dynamic_quantize_linear(build.graph, node)) {
+      node.inputs[kConvData] = dynamically_rounded(build, node.inputs[kConvData]);
+      conv->arithmetic = op::Arithmetic::Float;
+    } else if (conv != nullptr && conv->arithmetic == op::Arithmetic::Hybrid && conv->form != op::ConvForm::Dense) {
+      conv->arithmetic = op::Arithmetic::Float;
+    }
+    std::ranges::move(std::exchange(build.graph.nodes, {}), std::back_inserter(result));
+    result.push_back(std::move(node));
+  }
+  return result;
+}
+
+std::optional<Graph> onnx_as_written(const Graph& graph, const Target& /*target*/) {
+  if (!has_hybrid_layer(graph.nodes)) return std::nullopt;
   Builder build;
   build.graph = graph;
-  for (Node& node : std::exchange(build.graph.nodes, {})) {
-    build.set_origins(node.origins);
-    if (uses_dynamic_quantize_linear(graph, node)) {
-      node.inputs[kConvData] = dynamically_rounded(build, node.inputs[kConvData]);
-      node.as<op::ConvT>()->arithmetic = op::Arithmetic::Float;
-    } else if (is_hybrid(node) && node.as<op::ConvT>()->form != op::ConvForm::Dense) {
-      node.as<op::ConvT>()->arithmetic = op::Arithmetic::Float;
-    }
-    build.graph.nodes.push_back(std::move(node));
-  }
+  build.graph.nodes = with_onnx_rounding(build, std::exchange(build.graph.nodes, {}));
   return build.finish();
 }
 
