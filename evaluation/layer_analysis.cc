@@ -165,6 +165,10 @@ Tensor with_share_of_error(const Tensor& expected, const Tensor& actual, double 
 }
 
 std::string suggest_fix(const LayerReport& layer, std::string_view name) {
+  // The layer after would round the tensor for itself.
+  if (layer.weights == 0 && !layer.rounded_for.empty()) {
+    return fmt::format(R"({{"name": {}, "mode": "weight-only"}})", json_quote(layer.rounded_for[0]));
+  }
   const bool weights_hurt = layer.weight_sqnr && layer.activation_sqnr && *layer.weight_sqnr < *layer.activation_sqnr;
   return fmt::format(R"({{"name": {}, {}}})", json_quote(name),
                      weights_hurt && layer.bits < 8 ? R"("bits": 8)" : R"("mode": "float")");
@@ -242,6 +246,7 @@ class LayerAnalysis {
     for (MeasuredLayer* layer : suspects) {
       const bool is_quantized = layer->report.bits < 32 || layer->report.range;
       const std::string name = name_in_reference(*layer);
+      layer->report.rounded_for = integer_layers_from(*layer->node);
       if (is_quantized && !name.empty()) layer->report.fix = suggest_fix(layer->report, name);
       report.worst_layers.push_back(static_cast<size_t>(layer - layers_.data()));
     }
@@ -254,6 +259,26 @@ class LayerAnalysis {
   static void keep_least(std::vector<MeasuredLayer*>& layers, size_t count, const Key& key) {
     std::stable_sort(layers.begin(), layers.end(), [&](const auto* a, const auto* b) { return key(a) < key(b); });
     layers.resize(std::min(layers.size(), count));
+  }
+
+  // The node if it is an integer layer, and otherwise those that its output reaches as codes.
+  std::vector<std::string> integer_layers_from(const Node& first) const {
+    std::vector<std::string> names;
+    std::set<const Node*> seen;
+    for (std::vector pending{&first}; !pending.empty();) {
+      const Node& node = *pending.back();
+      pending.pop_back();
+      if (!seen.insert(&node).second) continue;
+      if (const auto* conv = node.as<op::ConvT>(); conv != nullptr && conv->arithmetic != op::Arithmetic::Float) {
+        if (!node.origins.empty()) names.emplace_back(node.name());
+        continue;
+      }
+      for (const ValueId id : node.outputs) {
+        if (id == kNoValue || !candidate_.graph[id].quantization) continue;
+        for (const int reader : candidate_.topology.readers(id)) pending.push_back(&candidate_.graph.nodes[reader]);
+      }
+    }
+    return names;
   }
 
   // A recipe knows the reference's layers only, and not the rounding nodes that an exporter added.

@@ -91,9 +91,10 @@ struct LayerReport {
   std::optional<double> accumulated_sqnr;  // with every earlier layer quantized too
   std::optional<double> output_sqnr;       // of the model's worst output, with this layer alone quantized
 
-  Histogram histogram;         // of the float model's values at the layer's output
-  std::optional<Range> range;  // what the output's codes cover
-  std::string fix;             // a rule for a recipe's "layers"
+  Histogram histogram;                   // of the float model's values at the layer's output
+  std::optional<Range> range;            // what the output's codes cover
+  std::string fix;                       // a rule for a recipe's "layers"
+  std::vector<std::string> rounded_for;  // the integer layers that its rounding serves, itself included
 };
 
 // One model that the precision search measured.

@@ -18,6 +18,7 @@ class Judge {
   bool measures() const { return samples_.has_value(); }
   // Needed before anything is measured.
   void set_reference(Graph reference);
+  const Session& reference() const { return *reference_; }
 
   Comparison compare(const Session& candidate) const;
   // Measures the candidate, and fills in all of `report` but its path, size and target.

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 #include "converter/export/export.h"
 #include "evaluation/layers.h"
@@ -9,6 +10,7 @@
 #include "pipeline/judge.h"
 #include "pipeline/precision_search.h"
 #include "pipeline/recipe.h"
+#include "pipeline/rescue.h"
 
 namespace bitfold {
 namespace {
@@ -141,6 +143,18 @@ std::vector<ExportPlan> export_plans(const Settings& settings, Mode mode) {
   return plans;
 }
 
+// As written, a hybrid layer may be a weight-only one after nodes that round its input.
+void name_hybrid_layers(const Graph& fitted, CandidateReport& candidate) {
+  std::map<std::string, std::string> hybrid;
+  for (const LayerReport& layer : describe_layers(fitted)) {
+    if (layer.precision.starts_with("hybrid")) hybrid[layer.name] = layer.precision;
+  }
+  for (LayerReport& layer : candidate.layers) {
+    if (layer.bits < 32 && hybrid.contains(layer.name)) layer.precision = hybrid[layer.name];
+  }
+  candidate.precision = summarize_precision(candidate.layers);
+}
+
 class QuantizeRun {
  public:
   explicit QuantizeRun(const Job& job)
@@ -196,11 +210,6 @@ class QuantizeRun {
     const auto progress = [&](std::string_view stage, size_t done, size_t total) {
       show_progress(job_, stage, done, total);
     };
-    if (!recipe_.auto_bits) {
-      return {quantize(fit.graph, samples_.fitted(), recipe_.settings, fit.target,
-                       [&](size_t done, size_t total) { progress("Quantizing", done, total); }),
-              recipe_.settings};
-    }
     const auto file_size = [&](const Graph& graph) {
       OutputFiles discarded(inputs_);
       write_model(graph, job_.outputs[fit.outputs[0]], fit.target, discarded);
@@ -209,8 +218,14 @@ class QuantizeRun {
     const auto compare = [&](const Graph& graph) {
       return judge_.compare(Session(as_written(graph, fit.target).value_or(graph)));
     };
-    return search_precision(
-        {fit.graph, samples_.fitted(), recipe_.settings, fit.target, job_.gates, file_size, compare, progress});
+    const SearchProblem problem{fit.graph,  samples_.fitted(), recipe_.settings, fit.target,
+                                job_.gates, file_size,         compare,          progress};
+    if (recipe_.auto_bits) return search_precision(problem);
+    SearchResult result{quantize(fit.graph, samples_.fitted(), recipe_.settings, fit.target,
+                                 [&](size_t done, size_t total) { progress("Quantizing", done, total); }),
+                        recipe_.settings};
+    if (judge_.measures()) rescue_sensitive_layers(problem, judge_.reference(), result);
+    return result;
   }
 
   void carry_out(const Fit& fit) {
@@ -225,6 +240,7 @@ class QuantizeRun {
       candidate = write_output(job_, graph, job_.outputs[output], target, models_);
       candidate.search = search;
       judge_.examine(as_written(graph, target).value_or(graph), candidate);
+      name_hybrid_layers(graph, candidate);
     }
   }
 

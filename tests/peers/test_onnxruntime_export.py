@@ -97,7 +97,7 @@ def largest_dense_code(model):
         ("--mode static --target openvino", None, 24, 40),
         ("--mode hybrid", "DynamicQuantizeMatMul", 26, 40),
         ("--mode hybrid --bits 4 --block 32", "MatMulNBits", 12, 35),
-        ("--mode weight-only", "MatMulNBits", 33, 90),
+        ("--mode weight-only", None, 33, 90),
         ("--mode weight-only --bits 2 --block 16", "MatMulNBits", 2, 90),
         ("--mode weight-only --bits 4 --symmetric", "MatMulNBits", 12, 90),
         ("--mode weight-only --bits 3 --block 48", "MatMulNBits", 7, 90),
