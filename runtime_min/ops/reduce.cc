@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "runtime_min/kernels/fold.h"
 #include "runtime_min/ops/operands.h"
@@ -101,6 +102,16 @@ void reduce_axes(Call& call, op::ReduceKind kind, Operand x, const std::vector<s
   } while (left > 0);
 }
 
+std::pair<int64_t, int64_t> integer_limits(DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return {0, 1};
+    case DType::U8: return {0, UINT8_MAX};
+    case DType::I8: return {INT8_MIN, INT8_MAX};
+    case DType::I32: return {INT32_MIN, INT32_MAX};
+    default: return {INT64_MIN, INT64_MAX};
+  }
+}
+
 void plan_reduce(const op::ReduceT& attributes, Call& call) {
   require_known(attributes.kind);
   const Shape old = call.shape(0);
@@ -115,8 +126,14 @@ void plan_reduce(const op::ReduceT& attributes, Call& call) {
   if (spatial && attributes.kind == op::ReduceKind::Max) return pool_globally(call, op::PoolKind::Max, shape);
 
   const Operand x = wide_input(call, 0, attributes.keep_dims ? call.layout(0) : Layout::Plain);
-  compute_as(call, x.dtype, call.output(0, call.dtype(0), shape, x.layout),
-             [&](const Operand& y) { reduce_axes(call, attributes.kind, x, axes, y); });
+  const bool is_extreme = attributes.kind == op::ReduceKind::Max || attributes.kind == op::ReduceKind::Min;
+  compute_as(call, x.dtype, call.output(0, call.dtype(0), shape, x.layout), [&](const Operand& y) {
+    if (!is_extreme || x.size() > 0 || x.dtype == DType::F32) return reduce_axes(call, attributes.kind, x, axes, y);
+    // The limits of the wide type would not survive the cast back.
+    const auto [lowest, highest] = integer_limits(call.dtype(0));
+    const int64_t value = attributes.kind == op::ReduceKind::Max ? lowest : highest;
+    call.step([=] { std::fill_n(y.data<int64_t>(), y.size(), value); });
+  });
 }
 
 // A strict order in which NaN is the largest value, so that sorting is defined on any data.

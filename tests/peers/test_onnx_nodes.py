@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_support import attempt, bitfold, save_sample
+from onnx.reference import ReferenceEvaluator
+from onnx_support import attempt, bitfold, run_bitfold, save_sample
 from onnxruntime_support import runner, session
 
 CASES = Path("/usr/share/libonnx-testdata/data/node")
@@ -63,3 +64,29 @@ def test_node_vectors(tmp_path):
     print(f"{len(passed)} passed, {len(refused)} refused:", *refused)
     assert not wrong, "\n".join(f"{name}: {why}" for name, why in wrong.items())
     assert len(passed) >= 650
+
+
+def one_node(folder, node, feeds, initializers=()):
+    kind = onnx.helper.np_dtype_to_tensor_dtype(feeds["x"].dtype)
+    x = onnx.helper.make_tensor_value_info("x", kind, feeds["x"].shape)
+    y = onnx.helper.make_tensor_value_info("y", kind, [None] * feeds["x"].ndim)
+    graph = onnx.helper.make_graph([node], "node", [x], [y], initializers)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=9)
+    onnx.save(model, folder / "node.onnx")
+    return folder / "node.onnx"
+
+
+def test_maximum_of_no_truth_values_is_false(tmp_path):
+    """ONNX Runtime refuses this, so the reference evaluator decides."""
+    feeds, axes = {"x": np.zeros((2, 0, 4), bool)}, onnx.numpy_helper.from_array(np.int64([1]), "axes")
+    path = one_node(tmp_path, onnx.helper.make_node("ReduceMax", ["x", "axes"], ["y"]), feeds, [axes])
+    assert_same({"y": ReferenceEvaluator(str(path)).run(None, feeds)[0]}, run_bitfold(path, feeds, tmp_path))
+
+
+def test_cells_that_ceil_mode_adds_are_not_counted_as_padding(tmp_path):
+    """The reference evaluator and one of ONNX's vectors count them. ONNX Runtime does not."""
+    feeds = {"x": np.random.default_rng(0).normal(size=(1, 1, 14, 14, 14)).astype(np.float32)}
+    window = {"kernel_shape": [5] * 3, "strides": [3] * 3, "dilations": [2] * 3}
+    node = onnx.helper.make_node("AveragePool", ["x"], ["y"], ceil_mode=1, count_include_pad=1, **window)
+    path = one_node(tmp_path, node, feeds)
+    assert_same(runner(session(path))(feeds), run_bitfold(path, feeds, tmp_path))

@@ -49,6 +49,17 @@ TEST_CASE("reductions match their definitions") {
   CHECK(holds(OpCase(op::ReduceT{}, {counting({2, 0}), ints({1})}).result(), {2}, {0, 0}));
 }
 
+TEST_CASE("the extremes of nothing are those of the element type") {
+  const auto extreme = [](op::ReduceKind kind, DType dtype) {
+    return OpCase(op::ReduceT{.kind = kind}, {Tensor::zeros(dtype, {2, 0}), ints({1})}).result();
+  };
+  CHECK(holds(extreme(op::ReduceKind::Max, DType::Bool), {2}, {0, 0}));
+  CHECK(holds(extreme(op::ReduceKind::Min, DType::Bool), {2}, {1, 1}));
+  CHECK(holds(extreme(op::ReduceKind::Max, DType::I8), {2}, {-128, -128}));
+  CHECK(holds(extreme(op::ReduceKind::Min, DType::U8), {2}, {255, 255}));
+  CHECK(extreme(op::ReduceKind::Max, DType::I32).to_ints()[0] == INT32_MIN);
+}
+
 TEST_CASE("extremes are found, with ties in order") {
   const Tensor x = Tensor::of<float>({2, 3}, {5, 1, 5, 0, 7, 0});
   CHECK(holds(OpCase(op::ArgExtremeT{.axis = 1}, {x}).result(), {2}, {0, 1}));
