@@ -91,6 +91,31 @@ TEST_CASE("Each generation of MindIR reads alike") {
   CHECK_THROWS_WITH(read_model(folder.write("net.mindir", product_model(generation, "Unheard"))), Contains("Unheard"));
 }
 
+TEST_CASE("An adaptive pool's size of None keeps the input's, fixed or free") {
+  const auto [size, expected] = GENERATE(table<Shape, std::vector<float>>({
+      {{-1, 2}, {5, 5, 4, 6}},
+      {{1, -1}, {4, 5, 6}},
+      {{-1, -1}, {1, 5, 3, 4, 2, 6}},
+  }));
+  wire::Model model;
+  model.set_format_version("0.1.1");
+  wire::Graph& graph = *model.mutable_graph();
+  graph.add_inputs()->set_name("x");
+  graph.add_outputs()->set_name("y");
+  wire::Tensor& type = *graph.mutable_inputs(0)->add_types();
+  type.set_element(1);
+  for (const int64_t dim : GENERATE(Shape{1, 1, 2, 3}, Shape{1, 1, -1, -1})) type.add_dims(dim);
+  wire::Node& node = *graph.add_nodes();
+  node.set_type("AdaptiveMaxPool2D");
+  node.add_inputs("x");
+  node.add_outputs("y");
+  node.add_attributes()->set_name("output_size");
+  for (const int64_t dim : size) node.mutable_attributes(0)->add_i64s(dim);
+  const test::ScratchFolder folder;
+  Session session(read_model(folder.write("net.mindir", model.SerializeAsString())));
+  CHECK(session.run({Tensor::of<float>({1, 1, 2, 3}, {1, 5, 3, 4, 2, 6})})[0].to_floats() == expected);
+}
+
 TEST_CASE("A .ckpt with a split tensor and training state replaces a graph's weights") {
   const test::ScratchFolder folder;
   const auto model = folder.write("net.mindir", product_model(Generation::Primitives));

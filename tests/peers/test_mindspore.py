@@ -119,6 +119,24 @@ def test_current_operators(tmp_path):
     assert {index: value for index, value in enumerate(results) if not value > 70} == {}
 
 
+class KeptSizes(nn.Cell):
+    def construct(self, x):
+        return (
+            ops.adaptive_avg_pool2d(x, (None, 3)),
+            ops.adaptive_avg_pool2d(x, (None, 1)),
+            ops.adaptive_avg_pool2d(x, (None, None)),
+            ops.adaptive_max_pool2d(x, (2, None)),
+        )
+
+
+@pytest.mark.parametrize("shape", [[2, 4, 9, 10], [2, 4, None, None], [4, None, 10]], ids=str)
+def test_adaptive_pool_keeps_a_size_of_none(shape, tmp_path):
+    x = normal(*[2, 4, 9, 10][-len(shape) :])
+    example = ms.Tensor(shape=shape, dtype=ms.float32) if None in shape else ms.Tensor(x)
+    ms.export(KeptSizes(), example, file_name=str(tmp_path / "net"), file_format="MINDIR")
+    assert min(decibels(KeptSizes()(ms.Tensor(x)), tmp_path / "net.mindir", {"x": x}, tmp_path)) > 100
+
+
 class Observer(nn.Cell):
     """Holds a range under the names that MindSpore 1's quantization cells use."""
 

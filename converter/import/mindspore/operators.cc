@@ -97,15 +97,35 @@ Lowered pool(const ForeignLayer& l) {
                              [&](ValueId x) { return l.b.add(window, {x}); });
 }
 
+// How a file stores an output size of None, which keeps the input's.
+constexpr int64_t kKeptSize = -1;
+
+ValueId pool_to_size(Builder& b, op::PoolKind kind, ValueId x, const Ints& size) {
+  if (size[0] == kKeptSize && size[1] == kKeptSize) return x;
+  if (size[1] == kKeptSize) {
+    const Ints swapped{0, 1, 3, 2};
+    return b.transpose(pool_to_size(b, kind, b.transpose(x, swapped), {kKeptSize, size[0]}), swapped);
+  }
+  if (size[0] == kKeptSize) {
+    // Each row is pooled as a channel of its own.
+    const ValueId rows = b.reshape(x, b.concat({b.ints({0, -1, 1}), b.dims(x, 3, 4)}, 0));
+    return b.reshape(pool_to_size(b, kind, rows, {1, size[1]}), b.concat({b.dims(x, 0, 3), b.ints({size[1]})}, 0));
+  }
+  if (size == Ints{1, 1}) return b.add(op::PoolT{.kind = kind, .extent = op::PoolExtent::Global}, {x});
+  return b.add(op::PoolT{.kind = kind, .extent = op::PoolExtent::Adaptive, .kernel = size}, {x});
+}
+
 template <op::PoolKind Kind>
 Lowered adaptive_pool(const ForeignLayer& l) {
-  const Ints size = spatial(l, "output_size", 2);
-  op::PoolT pool{.kind = Kind, .extent = op::PoolExtent::Global};
-  if (size != Ints{1, 1}) pool = {.kind = Kind, .extent = op::PoolExtent::Adaptive, .kernel = size};
-  const std::optional<Shape>& shape = l.list("X")[0].shape;
-  if (!shape || shape->size() != 3) return l.b.add(pool, {l.input("X")});
+  Ints size = spatial(l, "output_size", 2);
+  const Shape shape = l.list("X")[0].shape.value_or(Shape());
+  for (size_t axis = 0; axis < 2 && shape.size() >= 2; ++axis) {
+    const int64_t declared = shape[shape.size() - 2 + axis];
+    if (size[axis] == kKeptSize && declared != kFreeDim) size[axis] = declared;
+  }
+  if (shape.size() != 3) return pool_to_size(l.b, Kind, l.input("X"), size);
   // One image, with no batch axis.
-  return l.b.squeeze(l.b.add(pool, {l.b.unsqueeze(l.input("X"), {0})}), {0});
+  return l.b.squeeze(pool_to_size(l.b, Kind, l.b.unsqueeze(l.input("X"), {0}), size), {0});
 }
 
 Lowered bias_add(const ForeignLayer& l) {
