@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "converter/import/checkpoint/load.h"
 #include "converter/import/description/description.h"
@@ -107,6 +108,12 @@ std::vector<fs::path> model_files(const fs::path& path) {
     files.insert(files.begin(), file.path);
     return files;
   });
+}
+
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension().string();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
 }
 
 ModelListing list_model(const fs::path& path) {

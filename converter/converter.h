@@ -33,6 +33,9 @@ Graph read_model(const std::filesystem::path& path, const ReadOptions& options =
 // Every file that makes up the model, the main one first.
 std::vector<std::filesystem::path> model_files(const std::filesystem::path& path);
 
+// The extension in lower case, with its dot.
+std::string extension_of(const std::filesystem::path& path);
+
 struct ListedTensor {
   std::string name;
   std::string dtype;  // NumPy's name where there is one

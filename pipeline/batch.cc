@@ -131,10 +131,10 @@ class BatchRunner {
     try {
       std::vector<std::filesystem::path> files;
       for (const auto& path : job_outputs(job)) {
-        const bool may_have_parts = has_extension(path, ".onnx") || has_extension(path, ".pdmodel");
+        const bool may_have_parts = extension_of(path) == ".onnx" || extension_of(path) == ".pdmodel";
         for (const auto& part : may_have_parts ? model_files(path) : std::vector{path}) files.push_back(part);
         const std::filesystem::path mnn_weights = path.string() + ".weight";
-        if (has_extension(path, ".mnn") && std::filesystem::exists(mnn_weights)) files.push_back(mnn_weights);
+        if (extension_of(path) == ".mnn" && std::filesystem::exists(mnn_weights)) files.push_back(mnn_weights);
       }
       return files_hash(files);
     } catch (const InputError&) {

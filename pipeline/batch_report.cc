@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "converter/converter.h"
 #include "evaluation/html_page.h"
 #include "evaluation/json_writer.h"
 #include "evaluation/text.h"
@@ -102,9 +103,9 @@ std::string batch_summary(const std::vector<BatchOutcome>& outcomes) {
 
 std::string render_batch_report(const std::vector<BatchOutcome>& outcomes, const std::filesystem::path& path) {
   check_report_path(path);
-  if (has_extension(path, ".json")) return batch_json(outcomes);
-  if (has_extension(path, ".xml")) return batch_junit(outcomes);
-  if (!has_extension(path, ".md")) return batch_html(outcomes);
+  if (extension_of(path) == ".json") return batch_json(outcomes);
+  if (extension_of(path) == ".xml") return batch_junit(outcomes);
+  if (extension_of(path) != ".md") return batch_html(outcomes);
   return fmt::format("## {}\n\n{}\n{}", batch_verdict(outcomes), markdown_table(batch_table(outcomes)),
                      batch_failures(outcomes, "- **{}**: {}\n", escape_markdown));
 }

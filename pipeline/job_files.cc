@@ -133,9 +133,7 @@ std::vector<const Target*> output_targets(const Job& job) {
       if (lower_case(target.name) == lower_case(name)) named.push_back(&target);
     }
     // Several targets of one format go to its outputs in order.
-    const auto same_format = [&](const fs::path& other) {
-      return has_extension(other, lower_case(output.extension().string()));
-    };
+    const auto same_format = [&](const fs::path& other) { return extension_of(other) == extension_of(output); };
     const auto place = static_cast<size_t>(std::count_if(job.outputs.data(), &output, same_format));
     targets.push_back(named.empty() ? &target_for(output) : named[std::min(place, named.size() - 1)]);
     used.insert(lower_case(targets.back()->name));

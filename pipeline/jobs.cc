@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "converter/converter.h"
 #include "converter/export/export.h"
 #include "converter/output_files.h"
 #include "evaluation/layers.h"
@@ -59,7 +60,7 @@ void run_into_folder(const Job& job, const Session& session, const SampleSource&
   const std::filesystem::path& folder = job.outputs[0];
   std::error_code error;
   require(std::filesystem::is_directory(folder, error) ||
-              (!std::filesystem::exists(folder, error) && !has_extension(folder, ".npy")),
+              (!std::filesystem::exists(folder, error) && extension_of(folder) != ".npy"),
           "{}: the output is a .npz file or a folder", folder.string());
   const std::vector<std::string> names = sample_file_names(samples);
   run_samples(job, session, samples,
@@ -109,7 +110,7 @@ JobResult run_model_job(const Job& job) {
   const auto samples = open_data(job.data, session.graph(), job.images);
   for (const std::string& warning : unused_image_options(job)) tell(job, "warning: " + warning);
   OutputFiles files(job_inputs(job));
-  (has_extension(job.outputs[0], ".npz") ? run_into_arrays : run_into_folder)(job, session, *samples, files);
+  (extension_of(job.outputs[0]) == ".npz" ? run_into_arrays : run_into_folder)(job, session, *samples, files);
   files.commit();
   return {.text = fmt::format("Wrote the outputs for {} to {}\n", counted(samples->size(), "sample"),
                               printable(job.outputs[0].string()))};

@@ -1,7 +1,6 @@
 #include "converter/import/importer.h"
 
 #include <algorithm>
-#include <cctype>
 
 namespace bitfold {
 namespace {
@@ -32,12 +31,6 @@ ModelListing list_graph(std::string format, const Graph& graph) {
   }
   for (const Node& node : graph.nodes) ++listing.operators[std::string(node.type())];
   return listing;
-}
-
-std::string extension_of(const std::filesystem::path& path) {
-  std::string extension = path.extension().string();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return extension;
 }
 
 std::filesystem::path confined_path(const std::filesystem::path& main_file, std::string_view name) {

@@ -33,9 +33,6 @@ struct Importer {
 // The listing for a format whose terms are our own.
 ModelListing list_graph(std::string format, const Graph& graph);
 
-// The extension in lower case, with its dot.
-std::string extension_of(const std::filesystem::path& path);
-
 // The file that a model names, beside its main file. Fails if the name, or a link on the way, leads out of the model's
 // folder. Where the main file is itself a link, as in a Hugging Face cache, links into its real folder are followed.
 std::filesystem::path confined_path(const std::filesystem::path& main_file, std::string_view name);
