@@ -6,7 +6,9 @@
 #include <cmath>
 #include <deque>
 #include <mutex>
+#include <span>
 
+#include "converter/converter.h"
 #include "converter/import/unreadable.h"
 #include "evaluation/text.h"
 #include "graph/mapped_file.h"
@@ -16,14 +18,59 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_numpy_file(const fs::path& path) { return has_extension(path, ".npy") || has_extension(path, ".npz"); }
+bool is_numpy_file(const fs::path& path) { return extension_of(path) == ".npy" || extension_of(path) == ".npz"; }
 
 // Formats that we cannot decode count too: to skip such a file would drop a sample unnoticed.
 bool is_image_file(const fs::path& path) {
   constexpr std::string_view kExtensions[] = {".jpg",  ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp",
                                               ".gif",  ".ppm",  ".pgm", ".pnm",  ".tif", ".tiff", ".heic",
                                               ".heif", ".avif", ".jp2", ".jxl",  ".pbm"};
-  return std::ranges::count(kExtensions, lower_case(path.extension().string())) > 0;
+  return std::ranges::count(kExtensions, extension_of(path)) > 0;
+}
+
+// Whether a word of the name marks a file that lies beside the samples, as in train_labels.npy or preview.png.
+bool has_side_file_name(const fs::path& path) {
+  constexpr std::string_view kArrays[] = {"label", "labels", "classes", "targets", "mean", "std"};
+  constexpr std::string_view kImages[] = {"preview", "thumbnail", "montage", "plot", "histogram"};
+  const auto marks = is_image_file(path) ? std::span<const std::string_view>(kImages) : kArrays;
+  const std::vector<std::string> words = split_text(lower_case(path.stem().string()), " _-.0123456789");
+  return std::ranges::find_first_of(words, marks) != words.end();
+}
+
+// The files of the kind that a folder stands for, and those of the other kind.
+struct DataListing {
+  std::vector<fs::path> files;
+  std::vector<fs::path> others;
+};
+
+DataListing list_data(const fs::path& path) {
+  constexpr int kDeepestFolder = 4;
+  std::error_code error;
+  require(fs::exists(path, error), "{}: there is no such file or folder", path.string());
+  if (!fs::is_directory(path)) return {.files = {path}};
+  std::vector<fs::path> images;
+  std::vector<fs::path> arrays;
+  for (fs::recursive_directory_iterator entry(path, fs::directory_options::follow_directory_symlink, error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    const bool hidden = name.starts_with('.') || name == "__MACOSX" || name == "@eaDir";
+    if (hidden || entry.depth() >= kDeepestFolder) entry.disable_recursion_pending();
+    if (std::error_code broken_link; hidden || entry->is_directory(broken_link)) continue;
+    if (is_image_file(name)) images.push_back(entry->path());
+    if (is_numpy_file(name)) arrays.push_back(entry->path());
+  }
+  require(!error, "{}: cannot be listed: {}", path.string(), error.message());
+  std::sort(images.begin(), images.end());
+  std::sort(arrays.begin(), arrays.end());
+  require(!images.empty() || !arrays.empty(), "{}: the folder holds no images and no .npy or .npz files",
+          path.string());
+  // Side files count only where there is nothing else.
+  const auto weight = [](const std::vector<fs::path>& files) {
+    const auto unmarked = std::ssize(files) - std::ranges::count_if(files, has_side_file_name);
+    return std::pair(unmarked, unmarked == 0 ? files.size() : 0);
+  };
+  if (weight(images) >= weight(arrays)) return {std::move(images), std::move(arrays)};
+  return {std::move(arrays), std::move(images)};
 }
 
 std::string name_inside(const fs::path& file, const fs::path& data) {
@@ -69,6 +116,14 @@ std::optional<Shape> shape_for_input(Shape shape, const Value& input) {
   if (shape.size() == wanted.size() + 1 && shape[0] == 1) shape.erase(shape.begin());
   const auto suits = [](int64_t dim, int64_t declared) { return declared == kFreeDim || dim == declared; };
   return std::ranges::equal(shape, wanted, suits) ? std::optional(shape) : std::nullopt;
+}
+
+// Whether every array suits its input once its first `skipped` axes are taken off.
+bool arrays_suit(const std::vector<NumpyArray>& arrays, const std::vector<Value>& inputs, ptrdiff_t skipped) {
+  return std::ranges::equal(arrays, inputs, [&](const NumpyArray& array, const Value& input) {
+    const Shape& shape = array.whole.shape();
+    return std::ssize(shape) >= skipped && shape_for_input({shape.begin() + skipped, shape.end()}, input);
+  });
 }
 
 Tensor fit_tensor(const Tensor& given, const Value& input) {
@@ -181,17 +236,9 @@ class NumpySamples final : public SampleSource {
     return starts_[file + 1] - starts_[file] > 1 ? fmt::format("[{}]", index - starts_[file]) : "";
   }
 
-  // Whether every array suits its input once its first `skipped` axes are taken off.
-  bool suits(const std::vector<NumpyArray>& arrays, ptrdiff_t skipped) const {
-    return std::ranges::equal(arrays, inputs_, [&](const NumpyArray& array, const Value& input) {
-      const Shape& shape = array.whole.shape();
-      return std::ssize(shape) >= skipped && shape_for_input({shape.begin() + skipped, shape.end()}, input);
-    });
-  }
-
   File read(size_t index) const {
     File file{.index = index, .arrays = arrays_for_inputs(read_numpy(files_[index]), inputs_)};
-    file.stacked = suits(file.arrays, 1) || !suits(file.arrays, 0);
+    file.stacked = arrays_suit(file.arrays, inputs_, 1) || !arrays_suit(file.arrays, inputs_, 0);
     if (!file.stacked || file.arrays.empty()) return file;
     for (const NumpyArray& array : file.arrays) {
       const Shape& shape = array.whole.shape();
@@ -224,8 +271,42 @@ class NumpySamples final : public SampleSource {
   mutable std::deque<std::shared_ptr<const File>> recent_;
 };
 
+// How many samples the file would give, going by shapes alone.
+int64_t samples_in_file(const fs::path& file, const std::vector<Value>& inputs) {
+  try {
+    if (is_image_file(file)) {
+      if (inputs.size() != 1) return 0;
+      const ImageInput takes_images(inputs[0], {});
+      return 1;
+    }
+    const std::vector<NumpyArray> arrays = arrays_for_inputs(read_numpy(file), inputs);
+    if (!arrays.empty() && arrays_suit(arrays, inputs, 1)) return arrays[0].whole.shape()[0];
+    return arrays_suit(arrays, inputs, 0) ? 1 : 0;
+  } catch (const InputError&) {
+    return 0;
+  }
+}
+
+// A mean image or a preview fits the model as well as a sample does, so a few are let pass by their names.
+void refuse_mixed_samples(const fs::path& path, const DataListing& listing, const std::vector<Value>& inputs) {
+  constexpr int kMostSideFiles = 4;
+  int side_files = 0;
+  for (const fs::path& file : listing.others) {
+    const int64_t count = samples_in_file(file, inputs);
+    if (count == 0 || (count == 1 && has_side_file_name(file) && ++side_files <= kMostSideFiles)) continue;
+    const auto plain = std::ranges::find_if_not(listing.files, has_side_file_name);
+    const std::string chosen = name_inside(plain != listing.files.end() ? *plain : listing.files[0], path);
+    fail(
+        "{}: the folder holds both images and arrays, such as '{}' and '{}', and it is unclear which are the samples; "
+        "move one kind out, or name one file",
+        path.string(), chosen, name_inside(file, path));
+  }
+}
+
 std::unique_ptr<SampleSource> open_data_files(const fs::path& path, const Graph& graph, const ImageOptions& images) {
-  std::vector<fs::path> files = data_files(path);
+  DataListing listing = list_data(path);
+  refuse_mixed_samples(path, listing, input_values(graph));
+  std::vector<fs::path>& files = listing.files;
   if (!is_image_file(files[0])) return std::make_unique<NumpySamples>(path, std::move(files), input_values(graph));
   ImageInput input = in_context(path.string(), [&] {
     require(graph.inputs.size() == 1, "images serve a model with one input, and this one has {}; use .npz data",
@@ -237,34 +318,11 @@ std::unique_ptr<SampleSource> open_data_files(const fs::path& path, const Graph&
 
 }  // namespace
 
-bool has_extension(const fs::path& path, std::string_view extension) {
-  return lower_case(path.extension().string()) == extension;
-}
+bool has_extension(const fs::path& path, std::string_view extension) { return extension_of(path) == extension; }
 
 bool holds_images(const Data& data) { return !data.path.empty() && is_image_file(data_files(data.path)[0]); }
 
-std::vector<fs::path> data_files(const fs::path& path) {
-  constexpr int kDeepestFolder = 4;
-  std::error_code error;
-  require(fs::exists(path, error), "{}: there is no such file or folder", path.string());
-  if (!fs::is_directory(path)) return {path};
-  std::vector<fs::path> images;
-  std::vector<fs::path> arrays;
-  for (fs::recursive_directory_iterator entry(path, fs::directory_options::follow_directory_symlink, error), end;
-       !error && entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename().string();
-    const bool hidden = name.starts_with('.') || name == "__MACOSX" || name == "@eaDir";
-    if (hidden || entry.depth() >= kDeepestFolder) entry.disable_recursion_pending();
-    if (std::error_code broken_link; hidden || entry->is_directory(broken_link)) continue;
-    if (is_image_file(name)) images.push_back(entry->path());
-    if (is_numpy_file(name)) arrays.push_back(entry->path());
-  }
-  require(!error, "{}: cannot be listed: {}", path.string(), error.message());
-  std::vector<fs::path> files = images.size() >= arrays.size() ? std::move(images) : std::move(arrays);
-  require(!files.empty(), "{}: the folder holds no images and no .npy or .npz files", path.string());
-  std::sort(files.begin(), files.end());
-  return files;
-}
+std::vector<fs::path> data_files(const fs::path& path) { return list_data(path).files; }
 
 std::unique_ptr<SampleSource> open_data(const Data& data, const Graph& graph, const ImageOptions& images) {
   auto samples = data.path.empty() ? std::make_unique<GivenSamples>(data.samples, input_values(graph))

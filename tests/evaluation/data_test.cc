@@ -77,6 +77,51 @@ TEST_CASE("samples may come with or without their batch axis") {
   CHECK(samples->load(6)[0].shape() == Shape{1, 200, 7});
 }
 
+TEST_CASE("a folder with images and arrays passes over stray files, and never over samples") {
+  const ScratchFolder folder;
+  const auto image = [&](const std::string& name) { folder.write("data/" + name, plain_ppm(2, 2)); };
+  const auto array = [&](const std::string& name, const Shape& shape) {
+    folder.write("data/" + name, npz_bytes({{"x", random_tensor(shape, 1)}}));
+  };
+  const auto count = [&](const Shape& input = {1, 3, 2, 2}) {
+    return open_data({folder / "data"}, graph_taking(input), {})->size();
+  };
+  SECTION("labels, a mean image and arrays that do not fit") {
+    for (const char* name : {"a.ppm", "b.ppm"}) image(name);
+    array("train_labels.npz", {2});
+    array("mean.npz", {3, 2, 2});
+    array("boxes.npz", {2, 4});
+    folder.write("data/notes.npy", "stray");
+    CHECK(count() == 2);
+  }
+  SECTION("a preview beside one file of samples") {
+    array("all.npz", {5, 3, 2, 2});
+    image("Preview.ppm");
+    CHECK(count() == 5);
+    CHECK_FALSE(holds_images({folder / "data"}));
+  }
+  SECTION("any image, if the model takes none") {
+    for (const char* name : {"a.npz", "b.npz"}) array(name, {3, 7});
+    image("cat.ppm");
+    CHECK(count({1, 7}) == 6);
+  }
+  SECTION("samples among images, whatever their name") {
+    for (const char* name : {"a.ppm", "b.ppm"}) image(name);
+    array("images_and_labels.npz", {5, 3, 2, 2});
+    CHECK_THROWS_WITH(count(), Contains("both images and arrays") && Contains("'images_and_labels.npz'"));
+  }
+  SECTION("an image among arrays") {
+    for (const char* name : {"a.npz", "b.npz"}) array(name, {3, 2, 2});
+    image("cat.ppm");
+    CHECK_THROWS_WITH(count(), Contains("'a.npz' and 'cat.ppm'"));
+  }
+  SECTION("too many to be strays") {
+    array("a.npz", {3, 2, 2});
+    for (int i = 0; i < 5; ++i) image("plot" + std::to_string(i) + ".ppm");
+    CHECK_THROWS_WITH(count(), Contains("both images and arrays"));
+  }
+}
+
 TEST_CASE("data that does not suit the model is refused by name") {
   const auto open = [](const Tensor& tensor, const Graph& graph) {
     open_data({.samples = {{{"x", tensor}}}}, graph, {});
