@@ -50,14 +50,25 @@ def decibels(path, feeds, folder, model=None):
     return [sqnr(expected[name], actual[name]) for name in expected]
 
 
-def save_program(folder, form, feeds, build):
-    """`build` maps the inputs to a list of outputs. The batch axis is left free."""
+def assert_same_results(path, feeds, folder, model=None):
+    """As `decibels`, element by element, for results that hold NaN, the lowest float or nothing."""
+    expected, actual = run_paddle(predictor(path), feeds), run_bitfold(model or path, feeds, folder)
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, 1e-5, 1e-5, err_msg=name)
+        assert actual[name].shape == array.shape, name
+
+
+def save_program(folder, form, feeds, build, free=(0,)):
+    """`build` maps the inputs to a list of outputs. The axes in `free` are left free."""
     paddle.enable_static()
     paddle.seed(1)
     with paddle.pir_utils.OldIrGuard() if form == "pdmodel" and not IS_PADDLE_2 else contextlib.nullcontext():
         main, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
-            inputs = [paddle.static.data(name, [-1, *x.shape[1:]], str(x.dtype)) for name, x in feeds.items()]
+            inputs = [
+                paddle.static.data(name, [-1 if axis in free else n for axis, n in enumerate(x.shape)], str(x.dtype))
+                for name, x in feeds.items()
+            ]
             # Paddle Inference wants a parameter file, so there is always one parameter.
             outputs = [*build(*inputs), inputs[0] * paddle.create_parameter([1], "float32")]
             executor = paddle.static.Executor(paddle.CPUPlace())

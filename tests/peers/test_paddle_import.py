@@ -10,7 +10,7 @@ import pytest
 from onnx_support import attempt, bitfold, needs_shared, run_bitfold, sqnr
 from paddle import nn
 from paddle.vision import ops
-from paddle_support import FORMS, IS_PADDLE_2, MODELS, decibels, normal, picture, save_program
+from paddle_support import FORMS, IS_PADDLE_2, MODELS, assert_same_results, decibels, normal, picture, save_program
 
 LINE, PAGE, PHOTO = "text-images/en_rec.jpg", "text-images/en.jpg", "objects/1.jpg"
 REAL_MODELS = {
@@ -237,6 +237,56 @@ def test_operators(family, form, tmp_path):
     skip_unless_written(form, family)
     feeds = {"x": normal(2, 4, 9, 10)}
     assert failures(decibels(save_program(tmp_path, form, feeds, family), feeds, tmp_path)) == {}
+
+
+def ties(x):
+    return [paddle.round(paddle.floor(x * 8) / 2), paddle.round(x * 0 + 0.49999997), paddle.round(x * 3)]
+
+
+def backward_slices(x):
+    zero = (x.sum() * 0).astype("int32").reshape([1])
+    bounds = [(9, -10), (9, -11), (-2, -99), (99, 1), (-3, 2)]
+    if IS_PADDLE_2:
+        bounds += [(9, -1), (-99, -1)]
+    return [
+        *(paddle.strided_slice(x, [3], [start], [end], [step]) for start, end in bounds for step in (-1, -3)),
+        *(paddle.strided_slice(x, [2, 3], [1, zero + start], [zero + 8, zero + end], [2, -1]) for start, end in bounds),
+    ]
+
+
+def empty_windows(x):
+    # Kernel, stride and padding, which leave an empty window along neither axis, one or both.
+    windows = [(2, 2, 1), (1, 2, 0), (1, 4, 0), (2, 4, 1), (2, 5, 1), (3, 3, 1), (2, 3, 1), (2, 6, 1)]
+    return [
+        *(F.max_pool2d(x, *window, ceil_mode=True) for window in windows),
+        *(F.avg_pool2d(x, *window, ceil_mode=True, exclusive=flag) for window in windows for flag in (True, False)),
+        F.max_pool2d(x, 2, 2, 1, ceil_mode=True, return_mask=True)[0],
+        F.avg_pool2d(x, 2, 2, 1, ceil_mode=True, data_format="NHWC"),
+        *(F.max_pool2d(x, 2, 2, 3, ceil_mode=flag) for flag in (True, False)),
+        F.avg_pool2d(x, 2, 2, 3, ceil_mode=True, exclusive=False),
+        F.max_pool3d(x.unsqueeze(1), 2, 3, 1, ceil_mode=True),
+        F.avg_pool3d(x.unsqueeze(1), 2, 3, 1, ceil_mode=True),
+    ]
+
+
+def single_cells(x):
+    return [
+        *(F.interpolate(x, size, mode="bicubic") for size in ([1, 1], [1, 7], [12, 1])),
+        F.interpolate(x, [1, 1], mode="bicubic", align_corners=True),
+        F.interpolate(x, scale_factor=[0.15, 0.5], mode="bicubic"),
+        F.interpolate(x, paddle.shape(x)[2:] - 8, mode="bicubic"),
+        F.interpolate(x, [1, 1], mode="bilinear"),
+        F.interpolate(x.sum(1), [1], mode="linear", data_format="NCW"),
+        F.interpolate(x.unsqueeze(1), [1, 3, 1], mode="trilinear", data_format="NCDHW"),
+    ]
+
+
+@pytest.mark.parametrize("free", [(0,), (0, 2, 3)], ids=["fixed", "free"])
+@pytest.mark.parametrize("family", [ties, backward_slices, empty_windows, single_cells])
+def test_edge_cases_follow_the_installed_release(family, free, tmp_path):
+    feeds = {"x": normal(2, 4, 9, 10)}
+    path = save_program(tmp_path, FORMS[0 if IS_PADDLE_2 else 1], feeds, family, free)
+    assert_same_results(path, feeds, tmp_path)
 
 
 def test_recurrent_layer_in_json(tmp_path):

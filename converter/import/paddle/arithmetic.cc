@@ -96,7 +96,15 @@ Lowered prelu(const ForeignLayer& l) {
 
 Lowered round_to_integer(const ForeignLayer& l) {
   if (l.integer("decimals", 0) != 0) unsupported("'decimals'");
-  return l.b.unary(UnaryKind::Round, l.input("X"));
+  Builder& b = l.b;
+  const ValueId x = l.input("X");
+  if (l.dtype("X") != DType::F32) return x;
+  const ValueId nearest = b.unary(UnaryKind::Round, x);
+  if (written_since(l, 3, 1)) return nearest;
+  // Earlier releases take ties away from zero. Adding a half and flooring would also move the float just below a half.
+  const ValueId is_tie = b.binary(BinaryKind::Equal, b.unary(UnaryKind::Abs, b.minus(x, nearest)), b.scalar(0.5F));
+  const ValueId outward = b.times(b.unary(UnaryKind::Sign, x), b.unary(UnaryKind::Ceil, b.unary(UnaryKind::Abs, x)));
+  return b.where(is_tie, outward, nearest);
 }
 
 Lowered matrix_product(const ForeignLayer& l) {
@@ -130,9 +138,11 @@ Lowered reduction(const ForeignLayer& l) {
   return reduced(l, Kind, dtype == l.dtype("X") ? l.input("X") : l.b.cast(l.input("X"), dtype));
 }
 
+// The maximum of no integers is negative, which a cast would take for true.
 template <ReduceKind Kind>
 Lowered logical_reduction(const ForeignLayer& l) {
-  return l.b.cast(reduced(l, Kind, l.b.cast(l.b.cast(l.input("X"), DType::Bool), DType::I32)), DType::Bool);
+  const ValueId extreme = reduced(l, Kind, l.b.cast(l.b.cast(l.input("X"), DType::Bool), DType::I32));
+  return l.b.binary(BinaryKind::Less, l.literal(0, DType::I32), extreme);
 }
 
 Lowered p_norm(const ForeignLayer& l) {

@@ -1,5 +1,9 @@
 // Paddle's convolutions, pools, normalizations, resamplers and recurrent layers.
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "converter/import/compose.h"
 #include "converter/import/paddle/operators.h"
@@ -85,6 +89,69 @@ void check_counted_padding(const ForeignLayer& l, const op::PoolT& pool) {
   }
 }
 
+// The declared height and width, or their like, of an operand in the layer's layout.
+Shape spatial_sizes(const ForeignLayer& l, const std::optional<Shape>& shape) {
+  if (!shape || shape->size() < 3) return {kFreeDim};
+  const auto first = shape->begin() + (l.text("data_format|data_layout").ends_with('C') ? 1 : 2);
+  return {first, first + std::ssize(*shape) - 2};
+}
+
+// A pool's settings, with one entry for each spatial axis.
+struct PoolWindows {
+  explicit PoolWindows(const op::PoolT& pool) {
+    // The runtime refuses lists of other lengths, and numbers out of this range.
+    const auto entry = [](const Ints& values, size_t index, int64_t least) {
+      return values.empty() ? least : std::clamp<int64_t>(values[index % values.size()], least, 1 << 20);
+    };
+    for (size_t axis = 0; axis < pool.kernel.size(); ++axis) {
+      const int64_t extent = (entry(pool.kernel, axis, 1) - 1) * entry(pool.dilations, axis, 1) + 1;
+      const int64_t after = entry(pool.pads, pool.kernel.size() + axis, 0);
+      strides.push_back(entry(pool.strides, axis, 1));
+      before.push_back(entry(pool.pads, axis, 0));
+      slack.push_back(before.back() + after - extent + strides.back() - 1);
+      fit_in_padding |= std::max(before.back(), after) >= extent;
+      may_start_past_input |= pool.ceil_mode && after + strides.back() > extent;
+    }
+  }
+
+  Ints strides;
+  Ints before;
+  Ints slack;  // ceil mode takes (size + slack) / stride steps
+  bool fit_in_padding = false;
+  bool may_start_past_input = false;
+};
+
+// Paddle's maximum of no cells is the lowest float. Their mean is 0, or NaN where it divides by a count of 0.
+// In ceil mode it also keeps a last window that starts past the input, which our pool drops.
+ValueId pool_with_empty_windows(const ForeignLayer& l, const op::PoolT& pool, ValueId x) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  Builder& b = l.b;
+  const PoolWindows windows(pool);
+  const bool is_max = pool.kind == op::PoolKind::Max;
+  ValueId y = b.add(pool, {x});
+  if (windows.fit_in_padding && is_max) y = b.binary(op::BinaryKind::Max, y, b.scalar(kLowest));
+  if (windows.fit_in_padding && !is_max && !pool.count_padding) {
+    unsupported("a mean that leaves out padding ({}) as wide as its window ({}); narrower padding is read",
+                fmt::join(pool.pads, ", "), to_string(pool.kernel));
+  }
+  if (!windows.may_start_past_input) return y;
+
+  const Shape declared = spatial_sizes(l, l.list("X")[0].shape);
+  const ValueId sizes = is_fixed(declared) ? b.ints(declared) : b.dims(x, 2, Builder::kEnd);
+  const ValueId steps = b.divide(b.plus(sizes, b.ints(windows.slack)), b.ints(windows.strides));
+  const ValueId last_start = b.minus(b.times(steps, b.ints(windows.strides)), b.ints(windows.before));
+  const ValueId is_dropped = b.binary(op::BinaryKind::LessOrEqual, sizes, last_start);
+  const auto append = [&](ValueId along, float value) {
+    const ValueId pads = b.concat({b.ints(Ints(pool.kernel.size() + 4)), b.cast(along, DType::I64)}, 0);
+    return y = b.add(op::PadT{}, {y, pads, b.scalar(value)});
+  };
+  if (is_max) return append(is_dropped, kLowest);
+  const ValueId counted_end = pool.count_padding ? b.plus(sizes, b.ints(windows.before)) : sizes;
+  const ValueId is_nan = b.binary(op::BinaryKind::Equal, last_start, counted_end);
+  append(b.binary(op::BinaryKind::Xor, is_dropped, is_nan), 0);
+  return append(is_nan, NAN);
+}
+
 Lowered pooling(const ForeignLayer& l) {
   const std::string type = l.text("pooling_type", "max");
   if (type != "max" && type != "avg") unsupported("pooling type '{}'", type);
@@ -107,7 +174,9 @@ Lowered pooling(const ForeignLayer& l) {
     pool.count_padding = type == "avg" && !l.flag("exclusive", true);
     if (pool.count_padding) check_counted_padding(l, pool);
   }
-  return in_layer_layout(l, "X", std::ssize(kernel) + 2, [&](ValueId x) { return l.b.add(pool, {x}); });
+  return in_layer_layout(l, "X", std::ssize(kernel) + 2, [&](ValueId x) {
+    return pool.extent == op::PoolExtent::Window ? pool_with_empty_windows(l, pool, x) : l.b.add(pool, {x});
+  });
 }
 
 // An absent scale or bias, as a vector that changes nothing.
@@ -154,6 +223,9 @@ op::ResizeT resize_settings(const ForeignLayer& l) {
     resize.interpolation = op::Interpolation::Cubic;
   } else if (l.integer("align_mode", 1) == 1) {
     resize.coordinates = op::Coordinates::Asymmetric;
+  } else if (l.rank("X") != 4 && written_since(l, 3, 3)) {
+    // These sample a single cell at the centre, where bilinear and the earlier releases take the first.
+    resize.coordinates = op::Coordinates::HalfPixel;
   }
   if (corners) resize.coordinates = op::Coordinates::AlignCorners;
   return resize;
@@ -182,23 +254,46 @@ ValueId resize_sizes(const ForeignLayer& l, int64_t spatial_rank) {
   return l.b.ints(sizes);
 }
 
+// For an output of one cell, Paddle's bicubic samples half a cell before the first, and our resize takes the first.
+// So along such an axis, the first cell is given the value of that sample.
+ValueId with_cubic_first_cells(Builder& b, ValueId x, ValueId sizes) {
+  constexpr float kSecondCellWeight = -3.0F / 32;
+  for (const int64_t axis : {2, 3}) {
+    const ValueId first = b.slice(x, axis, 0, 1);
+    const ValueId second = b.slice(b.slice(x, axis, 0, 2), axis, -1, Builder::kEnd);
+    const ValueId sample = b.plus(first, b.affine(b.minus(second, first), kSecondCellWeight));
+    const ValueId is_single = b.binary(op::BinaryKind::Equal, b.slice(sizes, 0, axis, axis + 1), b.integer(1));
+    x = b.concat({b.where(is_single, sample, first), b.slice(x, axis, 1, Builder::kEnd)}, axis);
+  }
+  return x;
+}
+
 // Before the _v2 operators, the ratio of sizes took the place of the factor once the output's size was known.
 template <bool SamplesByFactor>
 Lowered interpolation(const ForeignLayer& l) {
+  Builder& b = l.b;
   const int64_t spatial_rank = l.rank("X") - 2;
   require(spatial_rank >= 1 && spatial_rank <= 3, "the input has shape {}; it needs 1 to 3 spatial axes",
           to_string(l.shape("X")));
+  const op::ResizeT resize = resize_settings(l);
+  const bool is_declared_larger = !l.results.empty() && std::ranges::min(spatial_sizes(l, l.results[0].shape)) > 1;
+  const bool corners = resize.coordinates == op::Coordinates::AlignCorners;
   return in_layer_layout(l, "X", l.rank("X"), [&](ValueId x) {
     const ValueId factors = resize_factors(l, spatial_rank);
-    if (factors == kNoValue) {
-      const ValueId sizes = l.b.concat({l.b.dims(x, 0, 2), resize_sizes(l, spatial_rank)}, 0);
-      return l.b.add(resize_settings(l), {x, kNoValue, sizes});
-    }
-    const Tensor known = l.b.constant_of(factors);
-    const bool whole = known && std::ranges::all_of(known.values<float>(), [](float f) { return f == std::floor(f); });
-    if (whole || (SamplesByFactor && !l.flag("align_corners", true))) return l.b.add(resize_settings(l), {x, factors});
-    const ValueId sizes = l.b.cast(l.b.times(l.b.cast(l.b.shape_of(x), DType::F32), factors), DType::I64);
-    return l.b.add(resize_settings(l), {x, kNoValue, sizes});
+    const ValueId given = factors != kNoValue ? factors : resize_sizes(l, spatial_rank);
+    const Tensor known = b.constant_of(given);
+    const auto all_given = [&](const auto& holds) { return known && std::ranges::all_of(known.to_floats(), holds); };
+    const auto sizes = [&] {
+      if (factors == kNoValue) return b.concat({b.dims(x, 0, 2), given}, 0);
+      return b.cast(b.times(b.cast(b.shape_of(x), DType::F32), factors), DType::I64);
+    };
+    const bool may_shrink_to_one =
+        !is_declared_larger && !all_given([&](float value) { return value >= (factors != kNoValue ? 1 : 2); });
+    const bool is_centred_cubic = resize.interpolation == op::Interpolation::Cubic && !corners;
+    const ValueId source = is_centred_cubic && may_shrink_to_one ? with_cubic_first_cells(b, x, sizes()) : x;
+    const bool is_whole = all_given([](float value) { return value == std::floor(value); });
+    if (factors != kNoValue && (is_whole || (SamplesByFactor && !corners))) return b.add(resize, {source, factors});
+    return b.add(resize, {source, kNoValue, sizes()});
   });
 }
 

@@ -3,6 +3,8 @@
 #include <array>
 #include <map>
 
+#include "converter/import/paddle/program.h"
+
 namespace bitfold::paddle {
 namespace {
 
@@ -27,6 +29,10 @@ const RowsByType& rows_by_type(Dialect dialect) {
 const OperatorRow* find_operator(std::string_view type, Dialect dialect) {
   const auto found = rows_by_type(dialect).find(type);
   return found == rows_by_type(dialect).end() ? nullptr : found->second;
+}
+
+bool written_since(const ForeignLayer& layer, int64_t major, int64_t minor) {
+  return layer.integer(kReleaseSetting) >= release_number(major, minor);
 }
 
 std::vector<std::string> operator_types(Dialect dialect) {

@@ -26,6 +26,11 @@ enum class Dialect : uint8_t { ProgramDesc, Pir };
 const OperatorRow* find_operator(std::string_view type, Dialect dialect);
 std::vector<std::string> operator_types(Dialect dialect);
 
+// Some operators changed their results between releases, so each layer is given its program's as this setting.
+constexpr std::string_view kReleaseSetting = "@release";
+// Whether that release of Paddle, or a later one, wrote the layer.
+bool written_since(const ForeignLayer& layer, int64_t major, int64_t minor);
+
 std::span<const OperatorRow> arithmetic_rows();
 std::span<const OperatorRow> layer_rows();
 std::span<const OperatorRow> tensor_rows();

@@ -87,7 +87,10 @@ ForeignSettings pir_settings(const JsonValue& operation) {
 class PirReader {
  public:
   Program read(const JsonValue& root) {
-    program_.format = fmt::format("Paddle PIR, version {}", root.at("base_code").at("version").as_int());
+    const int64_t version = root.at("base_code").at("version").as_int();
+    program_.format = fmt::format("Paddle PIR, version {}", version);
+    // Each release from 3.0 to 3.3 raised the version by one.
+    program_.release = release_number(3, std::clamp<int64_t>(version, 1, 4) - 1);
     read_region(item_of(root.at("program").at("regions"), 0));
     std::ranges::sort(program_.parameters);
     for (const auto& [column, port] : fetches_) program_.outputs.push_back(port);

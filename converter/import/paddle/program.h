@@ -16,6 +16,9 @@ namespace bitfold::paddle {
 // Paddle's codes for kinds of variable.
 enum VariableKind : int { kDenseTensor = 7, kFeedList = 9, kFetchList = 10, kRawVariable = 17 };
 
+// A release as a ProgramDesc numbers it.
+constexpr int64_t release_number(int64_t major, int64_t minor) { return major * 1'000'000 + minor * 1000; }
+
 // Paddle's codes for element types.
 std::optional<DType> dtype_of_code(int64_t code);
 int code_of(DType dtype);
@@ -56,6 +59,7 @@ struct Port {
 
 struct Program {
   std::string format;
+  int64_t release = 0;               // of the Paddle that wrote it; 0 in the oldest files
   std::vector<ProgramBlock> blocks;  // the main one first
   std::unordered_map<std::string, Variable> variables;
   std::vector<std::string> parameters;  // in the order of a combined parameter file

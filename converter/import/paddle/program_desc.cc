@@ -179,8 +179,8 @@ Program parse_program_desc(const MappedFile& file) {
               !source.blocks().empty(),
           "this is not a whole Paddle program; the file may be cut off or damaged");
 
-  Program program{.format = "Paddle ProgramDesc"};
-  if (const int64_t release = source.release().number(); release > 0) {
+  Program program{.format = "Paddle ProgramDesc", .release = source.release().number()};
+  if (const int64_t release = program.release; release > 0) {
     program.format += fmt::format(", release {}.{}.{}", release / 1'000'000, release / 1000 % 1000, release % 1000);
   }
   size_t operation_count = 0;

@@ -133,20 +133,46 @@ Lowered unstack(const ForeignLayer& l) {
   return parts;
 }
 
-// In a ProgramDesc, a backward slice with the end -1 runs through the first element. JSON has no such attribute.
+constexpr std::string_view kSliceStarts = "StartsTensor|StartsTensorList|starts";
+constexpr std::string_view kSliceEnds = "EndsTensor|EndsTensorList|ends";
+constexpr std::string_view kSliceSteps = "StridesTensor|StridesTensorList|strides";
+
+bool may_hold_less_than(const ForeignLayer& l, std::string_view names, int64_t limit) {
+  return !l.is_constant(names) || std::ranges::any_of(l.integers(names), [&](int64_t value) { return value < limit; });
+}
+
+// A constant where the program declares them, so that constant bounds stay constant.
+ValueId sliced_sizes(const ForeignLayer& l) {
+  const Shape& shape = l.shape("Input");
+  Shape sizes;
+  for (const int64_t axis : l.integers("axes")) sizes.push_back(shape[resolve_axis(axis, shape.size())]);
+  return is_fixed(sizes) ? l.b.ints(sizes) : l.b.gather(l.b.shape_of(l.input("Input")), l.vector("axes"), 0);
+}
+
+// The ends that make our backward slices take what Paddle's do. An end of 0 stops short of the first element, which
+// Paddle 3 leaves out if the start lies before the axis, and Paddle 2, from 2.3.1, if the end does.
 ValueId slice_ends(const ForeignLayer& l, ValueId steps) {
-  const ValueId ends = l.vector("EndsTensor|EndsTensorList|ends");
-  if (steps == kNoValue || !l.settings.contains("ends")) return ends;
   Builder& b = l.b;
-  const ValueId is_open = b.binary(op::BinaryKind::And, b.binary(op::BinaryKind::Less, steps, b.integer(0)),
-                                   b.binary(op::BinaryKind::Equal, ends, b.integer(-1)));
-  return b.where(is_open, b.integer(-Builder::kEnd), ends);
+  ValueId ends = l.vector(kSliceEnds);
+  if (!may_hold_less_than(l, kSliceSteps, 0)) return ends;
+  const ValueId is_backward = b.binary(op::BinaryKind::Less, steps, b.integer(0));
+  const auto end_at = [&](int64_t end, ValueId condition) {
+    ends = b.where(b.binary(op::BinaryKind::And, is_backward, condition), b.integer(end), ends);
+  };
+  const bool is_paddle_3 = written_since(l, 3, 0);
+  const std::string_view bound = is_paddle_3 ? kSliceStarts : kSliceEnds;
+  if (l.integer(kReleaseSetting) > release_number(2, 3) && may_hold_less_than(l, bound, -1)) {
+    end_at(0, b.binary(op::BinaryKind::Less, l.vector(bound), b.minus(b.integer(0), sliced_sizes(l))));
+  }
+  // Paddle 2 runs through the first element only for the end -1.
+  if (!is_paddle_3) end_at(-Builder::kEnd, b.binary(op::BinaryKind::Equal, ends, b.integer(-1)));
+  return ends;
 }
 
 Lowered slice(const ForeignLayer& l) {
-  const ValueId steps = l.optional_vector("StridesTensor|StridesTensorList|strides");
-  const ValueId part = l.b.add(op::SliceT{}, {l.input("Input"), l.vector("StartsTensor|StartsTensorList|starts"),
-                                              slice_ends(l, steps), l.vector("axes"), steps});
+  const ValueId steps = l.optional_vector(kSliceSteps);
+  const ValueId part =
+      l.b.add(op::SliceT{}, {l.input("Input"), l.vector(kSliceStarts), slice_ends(l, steps), l.vector("axes"), steps});
   Builder::Ints dropped = l.integers("decrease_axis");
   // Before Paddle had scalars, one axis always stayed.
   const bool keeps_one = !l.results.empty() && l.results[0].shape && !l.results[0].shape->empty();

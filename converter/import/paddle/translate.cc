@@ -70,6 +70,7 @@ class Translator {
     if (operation.row == nullptr) unsupported("");
 
     ForeignLayer layer{.b = b_, .type = operation.type, .settings = operation.settings};
+    (layer.settings[std::string(kReleaseSetting)] = {}).add_integer(program_.release);
     for (const auto& [slot, names] : operation.inputs) {
       for (const std::string& name : names) layer.operands[slot].emplace_back(declared(name)).id = b_.lookup(name);
     }
