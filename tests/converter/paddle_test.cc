@@ -1,12 +1,16 @@
 #include <catch2/catch.hpp>
+#include <cfloat>
+#include <cmath>
 #include <sstream>
 
 #include "converter/converter.h"
 #include "converter/export/export.h"
 #include "converter/export/paddle/program_writer.h"
+#include "converter/import/builder.h"
 #include "converter/output_files.h"
 #include "passes/passes.h"
 #include "runtime_min/session.h"
+#include "schemas/paddle.pb.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/tensors.h"
@@ -39,10 +43,27 @@ struct ProgramFixture {
     return folder.write("model.pdmodel", text.str());
   }
 
+  std::filesystem::path save_as_release(int64_t release) {
+    save();
+    wire::Program message;
+    message.ParseFromString(folder.read("model.pdmodel"));
+    message.mutable_release()->set_number(release);
+    return folder.write("model.pdmodel", message.SerializeAsString());
+  }
+
   static std::vector<float> run(const Graph& graph, const std::vector<float>& input) {
     return Session(graph).run({Tensor::of({1, 2, 1, 2}, input)})[0].to_floats();
   }
 };
+
+// The graph as it reads back from an export.
+Graph exported(Graph graph, const std::filesystem::path& path) {
+  optimize(graph, target_for(path));
+  OutputFiles files;
+  write_model(graph, path, target_for(path), files);
+  files.commit();
+  return read_model(path);
+}
 
 TEST_CASE_METHOD(ProgramFixture, "A Paddle operand lands at its axis, and a name stands for its latest write") {
   program.add("elementwise_add", {{"X", {x}}, {"Y", {stored({2}, {10, 20})}}}, {{"Out", {y}}}, {{"axis", int64_t{1}}});
@@ -147,12 +168,7 @@ TEST_CASE("A Paddle export reads back with the same float result") {
   for (uint32_t seed = 0; seed < 30; ++seed) {
     CAPTURE(seed);
     const Graph original = test::random_graph(seed);
-    Graph optimized = original;
-    optimize(optimized, target_for(path));
-    OutputFiles files;
-    write_model(optimized, path, target_for(path), files);
-    files.commit();
-    CHECK(test::worst_sqnr(original, read_model(path)) > 80);
+    CHECK(test::worst_sqnr(original, exported(original, path)) > 80);
   }
 }
 
@@ -167,16 +183,83 @@ TEST_CASE("A Paddle export names the node that it refuses, whatever follows it")
 TEST_CASE_METHOD(ProgramFixture, "A backward slice of Paddle 2 ends at -1, and is written as a forward one") {
   program.add("strided_slice", {{"Input", {x}}}, {{"Out", {y}}},
               {{"axes", Shape{3}}, {"starts", Shape{1}}, {"ends", Shape{-1}}, {"strides", Shape{-1}}});
-  Graph graph = read_model(save());
+  const Graph graph = read_model(save());
   CHECK(run(graph, {1, 2, 3, 4}) == std::vector<float>{2, 1, 4, 3});
 
   const auto path = folder / "again.pdmodel";
-  optimize(graph, target_for(path));
-  OutputFiles files;
-  write_model(graph, path, target_for(path), files);
-  files.commit();
+  CHECK(run(exported(graph, path), {1, 2, 3, 4}) == std::vector<float>{2, 1, 4, 3});
   CHECK_FALSE(list_model(path).operators.contains("strided_slice"));
-  CHECK(run(read_model(path), {1, 2, 3, 4}) == std::vector<float>{2, 1, 4, 3});
+}
+
+TEST_CASE_METHOD(ProgramFixture, "A backward slice follows the release that wrote it") {
+  const auto [release, start, end, expected] = GENERATE(table<int64_t, int64_t, int64_t, std::vector<float>>({
+      {2'002'000, 1, -3, {2, 1, 4, 3}},
+      {2'006'002, 1, -9, {2, 4}},
+      {2'006'002, -9, -1, {1, 3}},
+      {3'000'000, 1, -9, {2, 1, 4, 3}},
+      {3'000'000, 1, -1, {}},
+      {3'000'000, -9, -9, {}},
+  }));
+  program.add("strided_slice", {{"Input", {x}}}, {{"Out", {y}}},
+              {{"axes", Shape{3}}, {"starts", Shape{start}}, {"ends", Shape{end}}, {"strides", Shape{-1}}});
+  CHECK(run(read_model(save_as_release(release)), {1, 2, 3, 4}) == expected);
+}
+
+TEST_CASE("A backward slice with computed bounds is written as a forward one") {
+  Builder b;
+  const ValueId x = b.add_input("x", DType::F32, Shape{4});
+  const ValueId start = b.add_input("start", DType::I64, Shape{1});
+  const ValueId end = b.add_input("end", DType::I64, Shape{1});
+  b.add_output("y", b.add(op::SliceT{}, {x, start, end, b.ints({0}), b.ints({-1})}));
+  const Graph original = b.finish();
+  const test::ScratchFolder folder;
+  const Graph written = exported(original, folder / "model.pdmodel");
+  for (const int64_t from : Shape{3, -2, 9, -9}) {
+    for (const int64_t to : Shape{0, -1, -5, INT64_MIN}) {
+      const std::vector inputs{Tensor::of<float>({1, 2, 3, 4}), Tensor::of(Shape{from}), Tensor::of(Shape{to})};
+      CHECK(Session(written).run(inputs)[0].to_floats() == Session(original).run(inputs)[0].to_floats());
+    }
+  }
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle rounds ties as the release that wrote the file, and so does its export") {
+  const int64_t release = GENERATE(0, 3'000'000, 3'001'000);
+  program.apply("round", x, y);
+  const Graph graph = read_model(save_as_release(release));
+  const std::vector<float> input{0.5F, -2.5F, 1.5F, 0.49999997F};
+  const auto expected = release < 3'001'000 ? std::vector<float>{1, -3, 2, 0} : std::vector<float>{0, -2, 2, 0};
+  CHECK(run(graph, input) == expected);
+  CHECK(run(exported(graph, folder / "again.pdmodel"), input) == expected);
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle's ceil mode keeps a window that starts past the input") {
+  const std::string type = GENERATE("max", "avg");
+  const int64_t stride = GENERATE(2, 3);
+  program.apply("pool2d", x, y,
+                {{"pooling_type", type}, {"ksize", Shape{1, 1}}, {"strides", Shape{1, stride}}, {"ceil_mode", true}});
+  const std::vector<float> result = run(read_model(save()), {1, 2, 3, 4});
+  REQUIRE(result.size() == 4);
+  CHECK(result[2] == 3);
+  CHECK((type == "max" ? result[3] == -FLT_MAX : stride == 2 ? std::isnan(result[3]) : result[3] == 0));
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle's mean of windows that fit in uncounted padding is refused") {
+  program.apply("pool2d", x, y,
+                {{"pooling_type", std::string("avg")}, {"ksize", Shape{1, 2}}, {"paddings", Shape{0, 2}}});
+  CHECK_THROWS_WITH(read_model(save()), Contains("pool2d: a mean") && Contains("node 'y'"));
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle's any of nothing is false, and its all is true") {
+  const std::string type = GENERATE("reduce_any", "reduce_all");
+  const Var none = program.parameter(Constant(Tensor::zeros(DType::Bool, {0})));
+  program.apply(type, none, y, {{"reduce_all", true}});
+  CHECK(run(read_model(save()), {1, 2, 3, 4}) == std::vector<float>{type == "reduce_all" ? 1.0F : 0.0F});
+}
+
+TEST_CASE_METHOD(ProgramFixture, "Paddle's bicubic resize to one cell samples before the first") {
+  program.apply("bicubic_interp_v2", x, y = program.declare({"cell", DType::F32, {1, 2, 1, 1}}),
+                {{"out_h", int64_t{1}}, {"out_w", int64_t{1}}, {"align_corners", false}});
+  CHECK(run(read_model(save()), {0, 32, 5, 5}) == std::vector<float>{-3, 5});
 }
 
 TEST_CASE_METHOD(ProgramFixture, "A permutation's negative axes are resolved, since ONNX takes none") {

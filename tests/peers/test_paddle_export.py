@@ -7,10 +7,30 @@ import subprocess
 import numpy as np
 import pytest
 from onnx_support import HARD_CASES, IMAGENET, SHARED, attempt, bitfold, classifier_images, needs_shared, sqnr
+from paddle import nn
 from paddle.base.proto import framework_pb2
-from paddle_support import MODELS, decibels, normal, predictor, run_paddle, save_program
+from paddle_support import (
+    FORMS,
+    IS_PADDLE_2,
+    MODELS,
+    assert_same_results,
+    decibels,
+    normal,
+    predictor,
+    run_paddle,
+    save_program,
+)
 from PIL import Image, ImageDraw, ImageFont
-from test_paddle_import import REAL_MODELS, convolutions, detection, failures, normalizations, real_feeds
+from test_paddle_import import (
+    REAL_MODELS,
+    backward_slices,
+    convolutions,
+    detection,
+    failures,
+    normalizations,
+    real_feeds,
+    ties,
+)
 
 # The whole evaluation set takes minutes; PADDLE_TEST_IMAGES=1300 asks for it.
 IMAGE_COUNT = int(os.environ.get("PADDLE_TEST_IMAGES", "24"))
@@ -44,7 +64,9 @@ def test_learned_scales_survive_quantizing(tmp_path):
     source = MODELS / "slim-ocr-cls-v2/inference.pdmodel"
     bitfold("quantize", source, "--mode", "static", "-o", tmp_path / "out.pdmodel")
     learned = activation_scales(source, "fake_quantize_dequantize_moving_average_abs_max", "InScale")
-    np.testing.assert_allclose(activation_scales(tmp_path / "out.pdmodel", "quantize_linear", "Scale"), learned, 1e-6)
+    # The dense layer's input is rounded again, to the same codes, once it has the shape of an image.
+    expected = [*learned, learned[-1]]
+    np.testing.assert_allclose(activation_scales(tmp_path / "out.pdmodel", "quantize_linear", "Scale"), expected, 1e-6)
 
 
 @needs_shared
@@ -71,6 +93,15 @@ def test_float_export_of_backward_slices(tmp_path):
     assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source)) == {}
 
 
+@pytest.mark.parametrize("free", [(0,), (0, 2, 3)], ids=["fixed", "free"])
+@pytest.mark.parametrize("family", [ties, backward_slices])
+def test_float_export_of_what_releases_differ_on(family, free, tmp_path):
+    feeds = {"x": normal(2, 4, 9, 10)}
+    source = save_program(tmp_path, FORMS[0 if IS_PADDLE_2 else 1], feeds, family, free)
+    bitfold("convert", source, "-o", tmp_path / "out.pdmodel")
+    assert_same_results(tmp_path / "out.pdmodel", feeds, tmp_path, source)
+
+
 @pytest.mark.parametrize("case", HARD_CASES, ids=lambda case: case.name)
 def test_float_export_of_a_hard_case(case, tmp_path):
     bitfold("convert", case / "model.onnx", "-o", tmp_path / "out.pdmodel")
@@ -90,6 +121,25 @@ def test_every_form_of_layer_is_quantized(options, tmp_path):
     assert "dequantize_linear" in operations(tmp_path / "out.pdmodel")
     assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path), 60) == {}
     assert failures(decibels(tmp_path / "out.pdmodel", feeds, tmp_path, source), 30) == {}
+
+
+@pytest.mark.parametrize("shape", [(24,), (5, 24), (3, 5, 24)], ids=str)
+def test_dense_weights_survive_onednn(shape, tmp_path):
+    def network(x):
+        # Outputs of unlike magnitudes, so that one's scale does not suit another.
+        weights = normal(24, 40) * np.geomspace(0.1, 1, 40, dtype=np.float32)
+        weights[:, -1] *= 8
+        return [nn.Linear(24, 40, nn.initializer.Assign(weights), nn.initializer.Uniform())(x)]
+
+    feeds = {"x": normal(2, *shape)}
+    source, path = save_program(tmp_path, FORMS[0 if IS_PADDLE_2 else 1], feeds, network), tmp_path / "out.pdmodel"
+    np.save(tmp_path / "x.npy", normal(64, *shape, seed=1))
+    bitfold("quantize", source, "-o", path, "--calibration", tmp_path / "x.npy")
+    # Only integer weights are dequantized without being quantized first.
+    assert operations(path).count("dequantize_linear") == operations(path).count("quantize_linear") + 1
+    assert decibels(path, feeds, tmp_path, source)[0] > 25
+    simulated, integer = (next(iter(run_paddle(predictor(path, int8), feeds).values())) for int8 in (False, True))
+    assert sqnr(simulated, integer) > 50
 
 
 def test_hybrid_is_refused(tmp_path):
@@ -134,8 +184,8 @@ def test_int8_agrees_with_our_runtime(int8_model, tmp_path):
         (results[label],) = np.load(tmp_path / "out.npz").values()
     for label, engine in [("simulated", predictor(path)), ("oneDNN", predictor(path, int8=True))]:
         results[label] = np.stack([next(iter(run_paddle(engine, {name: x}).values())) for x in samples])
-    # oneDNN turns the weights back into floats and rounds them afresh.
-    for label, least_decibels in [("float", 15), ("simulated", 22), ("oneDNN", 10)]:
+    # oneDNN rounds the results of ReLU to steps of half the size.
+    for label, least_decibels in [("float", 15), ("simulated", 22), ("oneDNN", 18)]:
         agreement = np.mean(results[label].argmax(-1) == results["ours"].argmax(-1))
         print(source.name, label, f"{sqnr(results['ours'], results[label]):.1f} dB, agreement {agreement:.3f}")
         assert agreement >= 0.8
@@ -162,4 +212,4 @@ opt.run()"""
     kernels = [attribute.s for layer in layers for attribute in layer.attrs if "kernel_type" in attribute.name]
     integer = [kernel for kernel in kernels if "int8_out" in kernel or "fp32_out" in kernel]
     print(path, len(integer), "of", len(kernels), "convolutions have int8 kernels")
-    assert len(integer) >= 0.9 * len(kernels) > 0
+    assert len(integer) == len(kernels) > 0

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "converter/export/paddle/node_writer.h"
 #include "converter/export/unpacked.h"
@@ -49,7 +50,7 @@ bool keeps_codes(const NodeWriter& w, const op::ConvT& conv) {
   return conv.form == op::ConvForm::Forward || packed->rows() != packed->channels();
 }
 
-// In Paddle's layout: inputs first for dense and transposed layers, and with a height of 1 for one spatial axis.
+// In Paddle's layout: inputs first for dense and transposed layers, and with a size of 1 for each spatial axis lacking.
 Var layer_weights(const NodeWriter& w, const op::ConvT& conv) {
   const Value& value = w.value(kConvWeights);
   if (!value.is_constant()) {
@@ -61,7 +62,7 @@ Var layer_weights(const NodeWriter& w, const op::ConvT& conv) {
   const bool inputs_first = conv.form != op::ConvForm::Forward;
   const Constant ordered = inputs_first ? swap_conv_channels(stored, conv.groups) : stored;
   Shape shape = ordered.shape();
-  if (shape.size() == 3) shape.insert(shape.begin() + 2, 1);
+  if (conv.form != op::ConvForm::Dense && shape.size() < 4) shape.insert(shape.begin() + 2, 4 - shape.size(), 1);
   const Var weights =
       w.program.parameter(ordered.then(ordered.dtype(), shape, [shape](const Tensor& t) { return t.reshaped(shape); }));
   if (!as_codes) return weights;
@@ -112,6 +113,42 @@ void add_convolution_op(const NodeWriter& w, const op::ConvT& conv, const Var& x
     type = "depthwise_conv2d";
   }
   w.program.add(type, {{"Input", {x}}, {"Filter", {weights}}}, {{"Output", {y}}}, attributes);
+}
+
+// Paddle fuses a product and its bias into an `fc`. Its oneDNN passes then measure each output's weights along the
+// wrong axis, and clip those that exceed the result. They treat a 1x1 convolution rightly.
+void write_dense_as_convolution(const NodeWriter& w) {
+  ProgramWriter& program = w.program;
+  const size_t rank = w.out().shape.size();
+  const auto transposed = [&](const Var& x, const Ints& order, std::optional<Var> y = {}) {
+    Shape shape;
+    for (const int64_t axis : order) shape.push_back(x.shape[static_cast<size_t>(axis)]);
+    return program.apply("transpose2", x, y ? *y : program.temporary(x.dtype, shape), {{"axis", order}});
+  };
+  // The features move to axis 1, and axes of size 1 are added after the rest.
+  Ints features_first(rank);
+  std::iota(features_first.begin(), features_first.end(), 0);
+  Ints features_last = features_first;
+  std::rotate(features_first.begin() + 1, features_first.end() - 1, features_first.end());
+  std::rotate(features_last.begin() + 1, features_last.begin() + 2, features_last.end());
+  Var x = rank > 2 ? transposed(w.in(kConvData), features_first) : w.in(kConvData);
+  Shape shape = x.shape;
+  Ints added;
+  for (; x.shape.size() < 4; x = w.unsqueezed(x, x.shape.size())) added.push_back(std::ssize(x.shape));
+  if (const std::optional<Quantization>& rounding = w.value(kConvData).quantization) {
+    const Var moved = std::exchange(x, program.temporary(x.dtype, x.shape));
+    write_rounding(program, moved, x, *rounding);
+  }
+
+  shape[1] = x.shape[1] = w.value(kConvWeights).shape->front();
+  Var y = program.temporary(x.dtype, x.shape);
+  op::ConvT pointwise{.strides = {1, 1}, .dilations = {1, 1}, .pads = {0, 0, 0, 0}};
+  pointwise.arithmetic = op::Arithmetic::Static;
+  add_convolution_op(w, pointwise, x, y);
+  if (w.has(kConvBias)) y = w.binary("elementwise_add", y, w.in(kConvBias), program.temporary(y.dtype, y.shape), 1);
+  if (rank < 4)
+    y = program.apply("squeeze2", y, rank == 2 ? w.out() : program.temporary(y.dtype, shape), {{"axes", added}});
+  if (rank > 2) transposed(y, features_last, w.out());
 }
 
 // Paddle's ceil mode keeps a last window that starts in the padding; ours drops it.
@@ -180,6 +217,10 @@ void write_rounding(ProgramWriter& program, const Var& x, const Var& rounded, co
 // The bias is an operation of its own: Paddle-Lite leaves a convolution that has one as an input in float.
 void write_conv(const NodeWriter& w, const op::ConvT& conv) {
   if (conv.arithmetic == op::Arithmetic::Hybrid) unsupported("hybrid arithmetic");
+  const size_t rank = w.out().shape.size();
+  if (conv.form == op::ConvForm::Dense && conv.arithmetic == op::Arithmetic::Static && rank >= 2 && rank <= 4) {
+    return write_dense_as_convolution(w);
+  }
   NodeWriter product = w;
   if (w.has(kConvBias)) product.outputs = {w.like_output()};
   const Var x = w.in(kConvData);

@@ -74,8 +74,25 @@ void write_activation(const NodeWriter& w, const op::ActivateT& activate) {
   }
 }
 
+// Paddle takes ties away from zero before 3.1, and to the even neighbour since. Half of a tie is no tie in either.
+void write_round(const NodeWriter& w) {
+  const auto apply = [&](std::string_view type, const Var& x) { return w.program.apply(type, x, w.like_output()); };
+  const auto scaled = [&](const Var& x, float factor) {
+    return w.program.apply("scale", x, w.like_output(),
+                           {{"scale", factor}, {"bias", 0.0F}, {"bias_after_scale", true}});
+  };
+  const Var nearest = apply("round", w.in(0));
+  const Var even = scaled(apply("round", scaled(w.in(0), 0.5F)), 2);
+  const Var distance = apply("abs", w.binary("elementwise_sub", w.in(0), nearest, w.like_output()));
+  const Shape ones(w.out().shape.size(), 1);
+  const Var half = w.program.parameter(Constant(Tensor::scalar(0.5F).reshaped(ones)), "half");
+  const Var is_tie = w.binary("equal", distance, half, w.program.temporary(DType::Bool, w.out().shape));
+  w.program.add("where", {{"Condition", {is_tie}}, {"X", {even}}, {"Y", {nearest}}}, {{"Out", {w.out()}}});
+}
+
 void write_unary(const NodeWriter& w, op::UnaryKind kind) {
   if (kind == op::UnaryKind::Neg) return write_scale(w, w.in(0), -1, 0);
+  if (kind == op::UnaryKind::Round) return write_round(w);
   const AttributeList softplus{{"beta", 1.0F}, {"threshold", 20.0F}};
   w.program.apply(kUnaryTypes.at(static_cast<size_t>(kind)), w.in(0), w.out(),
                   kind == op::UnaryKind::Softplus ? softplus : AttributeList());
@@ -177,6 +194,73 @@ void write_split(const NodeWriter& w, const op::SplitT& split) {
                 {{"axis", static_cast<int64_t>(axis)}, {"sections", sections}, {"num", sections.empty() ? count : 0}});
 }
 
+void write_cast(const NodeWriter& w, const Var& x, const Var& y) {
+  w.program.apply("cast", x, y, {{"in_dtype", int64_t{code_of(x.dtype)}}, {"out_dtype", int64_t{code_of(y.dtype)}}});
+}
+
+void write_shape(const NodeWriter& w, const Var& x, const Var& y) {
+  const Var narrow = w.program.temporary(DType::I32, y.shape);
+  w.program.add("shape", {{"Input", {x}}}, {{"Out", {narrow}}});
+  write_cast(w, narrow, y);
+}
+
+// A slice's starts or ends: an attribute where they are known, and otherwise an operand.
+struct SliceBounds {
+  Ints known;
+  std::optional<Var> computed;
+};
+
+SliceBounds slice_bounds(const NodeWriter& w, size_t input) {
+  return w.value(input).constant ? SliceBounds{.known = w.known_ints(input)} : SliceBounds{.computed = w.in(input)};
+}
+
+Var bounds_constant(const NodeWriter& w, const Ints& values) {
+  return w.program.parameter(Constant(Tensor::of(values)), "bounds");
+}
+
+Var combine_bounds(const NodeWriter& w, std::string_view type, const Var& x, const Var& y) {
+  return w.binary(type, w.cast(x, DType::I64), y, w.program.temporary(DType::I64, y.shape));
+}
+
+// A backward slice that starts before its axis takes the first element. Mirrored, it would start past the last.
+void clamp_backward_starts(const NodeWriter& w, const Ints& axes, const Ints& steps, SliceBounds& starts) {
+  const Var x = w.in(0);
+  bool needs_sizes = starts.computed.has_value();
+  for (size_t i = 0; i < starts.known.size(); ++i) {
+    if (steps.at(i) > 0 || starts.known[i] >= -1) continue;
+    const int64_t size = x.shape.at(static_cast<size_t>(axes.at(i)));
+    needs_sizes |= size == kFreeDim;
+    if (size != kFreeDim) starts.known[i] = std::max(starts.known[i], -size);
+  }
+  if (!needs_sizes) return;
+  const Var shape = w.program.temporary(DType::I64, {std::ssize(x.shape)});
+  write_shape(w, x, shape);
+  const Var sizes = w.program.temporary(DType::I64, {std::ssize(axes)});
+  w.program.add("gather", {{"X", {shape}}, {"Index", {bounds_constant(w, axes)}}}, {{"Out", {sizes}}},
+                {{"axis", int64_t{0}}});
+  const Var firsts = combine_bounds(w, "elementwise_mul", sizes, bounds_constant(w, Ints(axes.size(), -1)));
+  const Var given = starts.computed ? *starts.computed : bounds_constant(w, starts.known);
+  starts = {.computed = combine_bounds(w, "elementwise_max", given, firsts)};
+}
+
+// Position p of a flipped axis is -1 - p.
+void mirror_backward_bounds(const NodeWriter& w, const Ints& steps, SliceBounds& bounds) {
+  for (size_t i = 0; i < bounds.known.size(); ++i) {
+    if (steps.at(i) < 0) bounds.known[i] = -1 - bounds.known[i];
+  }
+  if (!bounds.computed) return;
+  Ints signs;
+  Ints shifts;
+  for (const int64_t step : steps) {
+    signs.push_back(step < 0 ? -1 : 1);
+    shifts.push_back(step < 0 ? -1 : 0);
+  }
+  // The lowest integer, which often stands for an open end, has no negative.
+  Var x = combine_bounds(w, "elementwise_max", *bounds.computed, bounds_constant(w, Ints(steps.size(), -INT32_MAX)));
+  x = combine_bounds(w, "elementwise_mul", x, bounds_constant(w, signs));
+  bounds.computed = combine_bounds(w, "elementwise_add", x, bounds_constant(w, shifts));
+}
+
 void write_slice(const NodeWriter& w) {
   const Shape& count = *w.value(1).shape;
   if (count.size() != 1 || count[0] < 0) unsupported("bounds of unknown length");
@@ -184,30 +268,31 @@ void write_slice(const NodeWriter& w) {
   std::iota(axes.begin(), axes.end(), 0);
   if (w.has(3)) axes = w.known_ints(3);
   for (int64_t& axis : axes) axis = static_cast<int64_t>(resolve_axis(axis, w.out().shape.size()));
-  const bool is_known = w.value(1).constant && w.value(2).constant;
   Var x = w.in(0);
-  Ints starts = w.value(1).constant ? w.known_ints(1) : Ints();
-  Ints ends = w.value(2).constant ? w.known_ints(2) : Ints();
+  SliceBounds starts = slice_bounds(w, 1);
+  SliceBounds ends = slice_bounds(w, 2);
   Ints steps = w.has(4) ? w.known_ints(4) : Ints(axes.size(), 1);
   // Paddle 2 and 3 differ on where a backward slice ends, so it becomes a forward slice of the flipped tensor.
   Ints flipped;
-  for (size_t i = 0; i < axes.size() && is_known; ++i) {
-    if (steps.at(i) > 0) continue;
-    flipped.push_back(axes[i]);
-    starts.at(i) = -1 - starts.at(i);
-    ends.at(i) = -1 - ends.at(i);
-    steps[i] = -std::max(steps[i], -Builder::kEnd);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (steps.at(i) < 0) flipped.push_back(axes[i]);
   }
-  if (!flipped.empty()) x = w.program.apply("flip", x, w.program.temporary(x.dtype, x.shape), {{"axis", flipped}});
+  if (!flipped.empty()) {
+    clamp_backward_starts(w, axes, steps, starts);
+    mirror_backward_bounds(w, steps, starts);
+    mirror_backward_bounds(w, steps, ends);
+    for (int64_t& step : steps) step = std::abs(std::max(step, -Builder::kEnd));
+    x = w.program.apply("flip", x, w.program.temporary(x.dtype, x.shape), {{"axis", flipped}});
+  }
 
   SlotList inputs{{"Input", {x}}};
-  if (!w.value(1).constant) inputs.push_back({"StartsTensor", {w.in(1)}});
-  if (!w.value(2).constant) inputs.push_back({"EndsTensor", {w.in(2)}});
+  if (starts.computed) inputs.push_back({"StartsTensor", {*starts.computed}});
+  if (ends.computed) inputs.push_back({"EndsTensor", {*ends.computed}});
   AttributeList attributes{{"axes", axes},
                            {"decrease_axis", Ints()},
-                           {"infer_flags", Ints(axes.size(), is_known ? 1 : -1)},
-                           {"starts", starts},
-                           {"ends", ends}};
+                           {"infer_flags", Ints(axes.size(), starts.computed || ends.computed ? -1 : 1)},
+                           {"starts", starts.known},
+                           {"ends", ends.known}};
   const bool is_strided = steps != Ints(axes.size(), 1);
   if (is_strided) attributes.emplace_back("strides", steps);
   w.program.add(is_strided ? "strided_slice" : "slice", inputs, {{"Out", {w.out()}}}, attributes);
@@ -267,16 +352,6 @@ void write_gather(const NodeWriter& w, const op::GatherT& gather) {
   w.program.add("gather", {{"X", {x}}, {"Index", {*indices}}}, {{"Out", {taken}}},
                 {{"axis", static_cast<int64_t>(axis)}});
   if (index_rank == 0) w.program.apply("squeeze2", taken, w.out(), {{"axes", Ints{static_cast<int64_t>(axis)}}});
-}
-
-void write_cast(const NodeWriter& w, const Var& x, const Var& y) {
-  w.program.apply("cast", x, y, {{"in_dtype", int64_t{code_of(x.dtype)}}, {"out_dtype", int64_t{code_of(y.dtype)}}});
-}
-
-void write_shape(const NodeWriter& w) {
-  const Var narrow = w.program.temporary(DType::I32, w.out().shape);
-  w.program.add("shape", {{"Input", {w.in(0)}}}, {{"Out", {narrow}}});
-  write_cast(w, narrow, w.out());
 }
 
 void write_reduce(const NodeWriter& w, const op::ReduceT& reduce) {
@@ -408,7 +483,7 @@ void write_operations(const NodeWriter& w) {
     case op::Op::Expand: return write_expand(w);
     case op::Op::Tile: return apply("tile", {{"repeat_times", w.known_ints(1)}});
     case op::Op::Pad: return write_pad(w, node.as<op::PadT>()->fill);
-    case op::Op::ShapeOf: return write_shape(w);
+    case op::Op::ShapeOf: return write_shape(w, w.in(0), w.out());
     case op::Op::Range:
       return w.program.add("range", {{"Start", {w.in(0)}}, {"End", {w.in(1)}}, {"Step", {w.in(2)}}},
                            {{"Out", {w.out()}}});
