@@ -75,7 +75,7 @@ auto with_importer(const fs::path& given, const Work& work) {
   std::error_code ignored;
   const fs::path path =
       fs::is_directory(given, ignored) ? in_context(given.string(), [&] { return main_file_in(given); }) : given;
-  return in_context(path.string(), [&] {
+  return in_model_context(path.string(), [&] {
     const ModelFile file{path, MappedFile(path)};
     refuse_placeholder(file.contents);
     const auto importer = std::ranges::find_if(importers(), [&](const Importer* row) { return row->recognizes(file); });

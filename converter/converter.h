@@ -14,6 +14,12 @@
 
 namespace bitfold {
 
+// A valid model that asks for something we lack.
+class UnsupportedError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 // Sees each named constant when a layer first reads it, and returns the values to use.
 using ParameterHook = std::function<Constant(const std::string& name, const Constant& values)>;
 

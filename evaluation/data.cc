@@ -318,8 +318,6 @@ std::unique_ptr<SampleSource> open_data_files(const fs::path& path, const Graph&
 
 }  // namespace
 
-bool has_extension(const fs::path& path, std::string_view extension) { return extension_of(path) == extension; }
-
 bool holds_images(const Data& data) { return !data.path.empty() && is_image_file(data_files(data.path)[0]); }
 
 std::vector<fs::path> data_files(const fs::path& path) { return list_data(path).files; }

@@ -22,7 +22,7 @@ struct Data {
   bool empty() const { return path.empty() && samples.empty(); }
 };
 
-// The files that `path` stands for, in file-name order: its images or its NumPy files, whichever are more.
+// The files that `path` stands for, in file-name order: its images or its NumPy files (see docs/data.md).
 std::vector<std::filesystem::path> data_files(const std::filesystem::path& path);
 
 bool holds_images(const Data& data);
@@ -33,8 +33,5 @@ std::unique_ptr<SampleSource> open_data(const Data& data, const Graph& graph, co
 
 // One sample with the types and ranks of the graph's inputs, in their order.
 std::vector<Tensor> fit_sample(const NamedSample& sample, const Graph& graph);
-
-// Whether the extension is `extension` (lower case, with its dot) in any letter case.
-bool has_extension(const std::filesystem::path& path, std::string_view extension);
 
 }  // namespace bitfold

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "converter/converter.h"
 #include "evaluation/data.h"
 #include "evaluation/report_tables.h"
 
@@ -20,7 +21,7 @@ const ReportFormat& report_format(const std::filesystem::path& path) {
   static constexpr std::array<ReportFormat, 4> kFormats{
       {{".json", to_json}, {".md", to_markdown}, {".xml", to_junit}, {".html", to_html}}};
   for (const ReportFormat& format : kFormats) {
-    if (has_extension(path, format.extension)) return format;
+    if (extension_of(path) == format.extension) return format;
   }
   fail("{}: a report's name ends in .json, .html, .md or .xml", path.string());
 }

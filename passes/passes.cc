@@ -12,11 +12,6 @@
 namespace bitfold {
 namespace {
 
-bool lacks_weights(const Graph& graph) {
-  return std::ranges::any_of(graph.values,
-                             [](const Value& value) { return value.constant && value.constant->is_missing(); });
-}
-
 std::string quoted_input_names(const Graph& graph) {
   std::vector<std::string> names;
   for (const ValueId id : graph.inputs) names.push_back("'" + graph[id].name + "'");
@@ -49,6 +44,11 @@ void recognize_transformer_layers(Rewriter& rewriter, const Target& target) {
 }
 
 }  // namespace
+
+bool lacks_weights(const Graph& graph) {
+  return std::ranges::any_of(graph.values,
+                             [](const Value& value) { return value.constant && value.constant->is_missing(); });
+}
 
 void optimize(Graph& graph, const Target& target) {
   prune(graph);

@@ -18,6 +18,9 @@ void optimize(Graph& graph, const Target& target);
 // A dimension that differs between tries is kFreeDim. A shape that depends on data is left empty.
 void annotate_types(Graph& graph);
 
+// Whether a parameter has yet to come from a checkpoint.
+bool lacks_weights(const Graph& graph);
+
 // Fixes an input's free dimensions. An empty name means the only input.
 void set_input_shape(Graph& graph, std::string_view name, const Shape& shape);
 

@@ -1,11 +1,10 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "converter/converter.h"
 #include "evaluation/layers.h"
 #include "evaluation/report_json.h"
 #include "evaluation/report_tables.h"
+#include "passes/passes.h"
 #include "pipeline/job_files.h"
 
 namespace bitfold {
@@ -36,14 +35,13 @@ void inspect_graph(const Job& job, Inspection& inspection) {
   std::vector<ValueId> computed;
   for (const Node& node : graph.nodes) computed.insert(computed.end(), node.outputs.begin(), node.outputs.end());
   inspection.tensors = list_values(graph, computed);
+  if (lacks_weights(graph)) inspection.obstacle = "its weights are missing; supply them with --checkpoint";
   graph = ready_to_run(std::move(graph), job.model);
   inspection.listing.inputs = list_values(graph, graph.inputs);
   inspection.listing.outputs = list_values(graph, graph.outputs);
   inspection.layers = describe_layers(graph);
-  if (std::ranges::any_of(graph.values,
-                          [](const Value& value) { return value.constant && value.constant->is_missing(); })) {
-    inspection.obstacle = "its weights are missing; supply them with --checkpoint";
-  }
+  // The parameters that were missing may all be unused.
+  if (!lacks_weights(graph)) inspection.obstacle.clear();
   for (const LayerReport& layer : inspection.layers) {
     inspection.weights += layer.bytes > 0 ? layer.weights : 0;
     inspection.weight_bytes += layer.bytes;
@@ -58,10 +56,11 @@ Inspection inspect_model(const Job& job) {
     // Options that shape the model would otherwise seem to have been applied.
     if (!job.checkpoint.empty() || !job.input_shapes.empty() || !job.cut_inputs.empty() || !job.cut_outputs.empty())
       throw;
+    // A bare checkpoint, a graph without weights, or a model that needs more than we have, is worth listing.
+    // A damaged one is an error.
+    if (!inspection.obstacle.empty()) return inspection;
+    if (!inspection.listing.operators.empty() && dynamic_cast<const UnsupportedError*>(&error) == nullptr) throw;
     inspection.obstacle = error.what();
-    // A bare checkpoint, or a model that needs more than we have, is worth listing. A damaged one is an error.
-    const auto says = [&](std::string_view words) { return inspection.obstacle.find(words) != std::string::npos; };
-    if (!inspection.listing.operators.empty() && !says("not supported") && !says("--checkpoint")) throw;
   }
   return inspection;
 }

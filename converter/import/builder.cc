@@ -111,7 +111,7 @@ Graph Builder::finish() {
       list += fmt::format(" (node '{}')", lack.first_layer);
     }
   }
-  fail("the model uses operators or attributes that are not supported:{}", list);
+  unsupported("the model uses operators or attributes that are not supported:{}", list);
 }
 
 std::vector<ValueId> Builder::add_values(size_t count) {

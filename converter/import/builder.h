@@ -15,12 +15,6 @@
 
 namespace bitfold {
 
-// A valid model that asks for something we lack.
-class UnsupportedError : public InputError {
- public:
-  using InputError::InputError;
-};
-
 // Say what is lacking, leaving out the layer: `unsupported("mode '{}'", mode)`.
 template <class... Args>
 [[noreturn]] void unsupported(fmt::format_string<Args...> what, Args&&... args) {

@@ -30,6 +30,18 @@ struct Importer {
   std::vector<std::string> (*operators)();
 };
 
+// As `in_context`, but an UnsupportedError stays one.
+template <class Work>
+decltype(auto) in_model_context(std::string_view context, const Work& work) {
+  try {
+    return work();
+  } catch (const UnsupportedError& error) {
+    throw UnsupportedError(fmt::format("{}: {}", context, error.what()));
+  } catch (const InputError& error) {
+    fail("{}: {}", context, error.what());
+  }
+}
+
 // The listing for a format whose terms are our own.
 ModelListing list_graph(std::string format, const Graph& graph);
 

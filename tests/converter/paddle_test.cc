@@ -108,6 +108,7 @@ TEST_CASE_METHOD(ProgramFixture, "Every unsupported Paddle operator is named at 
   program.apply("while", program.apply("deformable_conv", x, like_x()), y);
   const auto path = save();
   CHECK_THROWS_WITH(read_model(path), Contains("deformable_conv") && Contains("while"));
+  CHECK_THROWS_AS(read_model(path), UnsupportedError);
   CHECK(list_model(path).operators.at("while") == 1);
 }
 

@@ -93,7 +93,7 @@ Constant missing_parameter(const Variable& variable) {
 std::vector<Constant> load_parameters(const ParameterFiles& files, const Program& program) {
   std::vector<Constant> parameters;
   for (const fs::path& path : files.paths) {
-    in_context(path.filename().string(), [&] {
+    in_model_context(path.filename().string(), [&] {
       const std::vector<Constant> records = parse_records(MappedFile(path));
       check_records(program, parameters.size(), records, files.combined ? program.parameters.size() : 1);
       parameters.insert(parameters.end(), records.begin(), records.end());

@@ -124,7 +124,7 @@ class RecordReader {
                 type.has_element(),
             "the header is damaged");
     const std::optional<DType> dtype = dtype_of_code(type.element());
-    require(dtype.has_value(), "elements of type {} are not supported", element_name(type.element()));
+    if (!dtype) unsupported("elements of type {} are not supported", element_name(type.element()));
     Constant tensor = file_.constant(offset_, *dtype, Shape(type.dims().begin(), type.dims().end()));
     take(static_cast<size_t>(tensor.size()) * size_of(*dtype));
     return tensor;
@@ -201,7 +201,7 @@ std::vector<Constant> parse_records(const MappedFile& file) {
   refuse_placeholder(file);
   std::vector<Constant> tensors;
   for (RecordReader reader(file); !reader.at_end();) {
-    tensors.push_back(in_context(fmt::format("tensor {}", tensors.size() + 1), [&] { return reader.next(); }));
+    tensors.push_back(in_model_context(fmt::format("tensor {}", tensors.size() + 1), [&] { return reader.next(); }));
   }
   return tensors;
 }
