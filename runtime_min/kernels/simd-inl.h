@@ -128,23 +128,27 @@ HWY_INLINE VU8 pack_codes(VF a, VF b, VF c, VF d) {
 // NaN passes through, as it must if broken models are to be noticed: x86 returns the second operand.
 HWY_INLINE VF clamp(VF x, VF low, VF high) { return hn::Min(high, hn::Max(low, x)); }
 
-// Within 2e-7 of exp(x), relatively. Gives 0 below -87.3, and saturates at 88.
-HWY_INLINE VF exp(VF x) {
-  const VF bounded = clamp(x, splat(-88), splat(88));
-  const VI exponent = round_to_integers(bounded * splat(1.44269504F));
-  const VF n = hn::ConvertTo(DF(), exponent);
-  // ln 2 is split in two, so that its product with n is exact.
-  const VF r = fused(n, splat(2.12194440e-4F), fused(n, splat(-0.693359375F), bounded));
-  VF series = splat(1.0F / 720);
+constexpr float kLog2E = 1.44269504F;
+
+// 2^x + addend. The power is within 2e-7, relatively; it is 0 below -126.5, and saturates at 127.
+HWY_INLINE VF exp2_plus(VF x, float addend) {
+  // Adding this rounds to a whole number, and leaves that as a biased exponent in the lowest bits.
+  const VF shifter = splat(0x1.8p23F + 127);
+  const VF bounded = clamp(x, splat(-127), splat(127));
+  const VF shifted = bounded + shifter;
+  const VF fraction = bounded - (shifted - shifter);
+  // The polynomial with the least greatest error from -0.5 to 0.5.
+  VF series = splat(0.00132647272F);
 #pragma GCC unroll 8
-  for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = fused(series, r, splat(coefficient));
+  for (const float coefficient : {0.00967151281F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) {
+    series = fused(series, fraction, splat(coefficient));
   }
-  const VF power_of_two = hn::BitCast(DF(), hn::ShiftLeft<23>(exponent + hn::Set(DI(), 127)));
-  return series * power_of_two;
+  return fused(series, hn::BitCast(DF(), hn::ShiftLeft<23>(hn::BitCast(DI(), shifted))), splat(addend));
 }
 
-HWY_INLINE VF sigmoid(VF x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+HWY_INLINE VF exp(VF x) { return exp2_plus(x * splat(kLog2E), 0); }
+
+HWY_INLINE VF sigmoid(VF x) { return splat(1) / exp2_plus(x * splat(-kLog2E), 1); }
 
 HWY_INLINE VF tanh(VF x) {
   // Near zero the closed form cancels, and the series is exact enough.
@@ -162,7 +166,7 @@ HWY_INLINE VF erf(VF x) {
   for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
     series = fused(series, t, splat(coefficient));
   }
-  return hn::CopySign(splat(1) - series * t * exp(hn::Neg(x * x)), x);
+  return hn::CopySign(splat(1) - series * t * exp2_plus(x * x * splat(-kLog2E), 0), x);
 }
 
 // For PRelu, `alpha` holds the slopes.
@@ -173,14 +177,14 @@ HWY_INLINE VF activate(VF x, VF alpha, VF beta) {
   if constexpr (kKind == Kind::Relu) return hn::Max(zero, x);
   if constexpr (kKind == Kind::Clip) return clamp(x, alpha, beta);
   if constexpr (kKind == Kind::LeakyRelu || kKind == Kind::PRelu) return hn::IfNegativeThenElse(x, x * alpha, x);
-  if constexpr (kKind == Kind::Swish) return x / (splat(1) + exp(hn::Neg(x * alpha)));
+  if constexpr (kKind == Kind::Swish) return x / exp2_plus(x * (alpha * splat(-kLog2E)), 1);
   if constexpr (kKind == Kind::HardSigmoid) return clamp(fused(x, alpha, beta), zero, splat(1));
   if constexpr (kKind == Kind::HardSwish) return x * clamp(fused(x, alpha, beta), zero, splat(1));
   if constexpr (kKind == Kind::Sigmoid) return sigmoid(x);
   if constexpr (kKind == Kind::Tanh) return tanh(x);
   if constexpr (kKind == Kind::Gelu) return fused(erf(x * splat(0.70710678F)), x, x) * splat(0.5F);
   if constexpr (kKind == Kind::GeluTanh) {
-    return x / (splat(1) + exp(x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F))));
+    return x / exp2_plus(x * fused(x * x, splat(-0.0713548163F * kLog2E), splat(-1.59576912F * kLog2E)), 1);
   }
   return x;
 }
