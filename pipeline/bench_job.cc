@@ -64,7 +64,11 @@ std::array<double, 2> best_rates(const Graph& model, const std::vector<NodeCost>
   std::array<double, 2> rates{};
   const auto note = [&](const Graph& graph, const std::vector<NodeCost>& measured) {
     for (const NodeCost& cost : measured) {
-      double& best = rates[multiplies_integers(graph.nodes[cost.node])];
+      // Winograd's forms skip most of the products that are counted for a 3x3 layer.
+      const Node& node = graph.nodes[cost.node];
+      const Shape weights = node.as<op::ConvT>() ? graph[node.inputs[kConvWeights]].shape.value_or(Shape()) : Shape();
+      if (weights.size() == 4 && weights[2] == 3 && weights[3] == 3) continue;
+      double& best = rates[multiplies_integers(node)];
       best = std::max(best, giga_rate(cost));
     }
   };
