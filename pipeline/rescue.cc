@@ -14,8 +14,8 @@ namespace {
 // An output is poor past the first if it holds class scores, and otherwise below the second.
 constexpr double kPoorKl = 0.05;
 constexpr double kPoorSqnr = 25;
-// Float arithmetic is slow, so it must remove most of the error.
-constexpr double kLeastGain = 3;
+// Float arithmetic is slow, so it must halve the error at least.
+constexpr double kLeastGain = 2;
 // In dB at the outputs: how much more than the whole model the worst layer alone may keep, and how much the next ones.
 constexpr double kLeaderMargin = 1;
 constexpr double kFollowerMargin = 10;
@@ -131,7 +131,11 @@ class Rescue {
 void rescue_sensitive_layers(const SearchProblem& problem, const Session& reference, SearchResult& result) {
   if (problem.calibration == nullptr || !leaves_the_choice(problem.settings)) return;
   const SampleSubset judged = samples_to_judge(*problem.calibration, result.model.fitted_samples);
-  Rescue(problem, reference, judged).improve(result);
+  try {
+    Rescue(problem, reference, judged).improve(result);
+  } catch (const InputError&) {
+    // Samples may serve to calibrate although the outputs cannot be compared on them, as when those are NaN.
+  }
 }
 
 }  // namespace bitfold

@@ -112,6 +112,28 @@ TEST_CASE_METHOD(CommandFolder, "without data, the summary says that accuracy wa
   CHECK_THAT(out, Contains("not measured") && Contains("hybrid"));
 }
 
+TEST_CASE_METHOD(CommandFolder, "a layer that magnifies its rounding gets float arithmetic, unless the mode is given") {
+  // The first layer cancels what all its inputs share, which is most of their range.
+  GraphMaker maker;
+  const ValueId x = maker.input({1, 2, 8, 8});
+  const ValueId difference =
+      maker.add(op::ConvT{}, {x, maker.graph.add_constant(Tensor::of<float>({2, 2, 1, 1}, {1, -1, -1, 1}))});
+  const Graph graph = maker.finish({maker.conv(maker.relu(difference), {8, 2, 3, 3})});
+  const Tensor samples = random_tensor({48, 2, 8, 8}, 3);
+  const Tensor shared = random_tensor({48, 64}, 4, -60, 60);
+  for (int64_t i = 0; i < samples.size(); ++i) samples.data<float>()[i] += shared.data<float>()[i / 128 * 64 + i % 64];
+  {
+    std::ofstream model(path() / "model.bfm", std::ios::binary);
+    write_bfm(graph, model);
+    std::ofstream data(path() / "data.npz", std::ios::binary);
+    write_npz({{"x", samples}}, data);
+  }
+  CHECK(quantize("-o @static.bfm --min-sqnr 25 --mode static") == kExitMissedGate);
+  REQUIRE(quantize("-o @a.bfm --min-sqnr 25 --save-recipe @recipe.json") == kExitDone);
+  CHECK_THAT(out, Contains("1 layer weight-only") && Contains("1 layer static"));
+  CHECK(quantize("-o @b.bfm --min-sqnr 25 --recipe @recipe.json") == kExitDone);
+}
+
 TEST_CASE_METHOD(CommandFolder, "infinity in the calibration data is warned of") {
   const Tensor samples = random_tensor({2, 4, 8, 8}, 7);
   samples.values<float>()[0] = INFINITY;

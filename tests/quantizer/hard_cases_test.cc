@@ -154,6 +154,18 @@ TEST_CASE("tokens of very different size get a scale each") {
   CHECK(model_sqnr(graph, model.graph, smooth_samples({16, 32}, 4, 2)) > 30);
 }
 
+TEST_CASE("a few very long tokens do not spoil the fit for the rest") {
+  ModelMaker maker;
+  const ValueId hidden = maker.relu("relu", maker.layer("up", maker.input("x", {16, 32}), Shape{64, 32}));
+  const Graph graph = maker.finish({maker.layer("down", hidden, Shape{32, 64})});
+  const MemorySamples samples = smooth_samples({16, 32}, 8, 1);
+  for (size_t i = 0; i < samples.size(); ++i) std::fill_n(samples.load(i)[0].data<float>(), 32, 1000.0F);
+  const Quantized model = quantize(graph, &samples, {.precision = {.mode = Mode::WeightOnly}}, native_target());
+  CHECK(model_sqnr(graph, model.graph, smooth_samples({16, 32}, 4, 2)) > 38);
+  // With one scale for all tokens, the others would round to nothing.
+  CHECK(layer_named(quantize(graph, &samples, {}, per_tensor_target()), "down").mode == Mode::WeightOnly);
+}
+
 TEST_CASE("layers inside a conditional are quantized too") {
   ModelMaker maker;
   const ValueId condition = maker.input("condition", {}, DType::Bool);
