@@ -61,6 +61,11 @@ std::vector<Shape> stand_in_shapes(const Graph& graph, const StandIns& stand_ins
   return shapes;
 }
 
+bool tells_only_rank(const Value& value) {
+  return std::ranges::all_of(*value.shape, [](int64_t size) { return size < 0; }) &&
+         std::ranges::all_of(value.dim_names, &std::string::empty);
+}
+
 bool every_free_dim_varies(const Graph& graph, const KnownShapes& known) {
   return std::ranges::all_of(graph.inputs, [&](ValueId id) {
     const Shape& declared = *graph[id].shape;
@@ -137,7 +142,8 @@ void KnownShapes::annotate(Graph& graph) const {
       Value& value = graph[id];
       std::optional<Shape> shape = common(id);
       // What the model declares of an output stands unless we know better.
-      const bool declared = outputs.contains(id) && value.shape && (!shape || shape->size() == value.shape->size());
+      const bool declared = outputs.contains(id) && value.shape &&
+                            (!shape || (shape->size() == value.shape->size() && !tells_only_rank(value)));
       if (declared && (!shape || !varied_)) continue;
       for (size_t axis = 0; declared && !fixed_inputs_ && axis < shape->size(); ++axis) {
         if ((*value.shape)[axis] < 0) (*shape)[axis] = kFreeDim;

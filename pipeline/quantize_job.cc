@@ -143,6 +143,24 @@ std::vector<ExportPlan> export_plans(const Settings& settings, Mode mode) {
   return plans;
 }
 
+// Such as a recurrent layer's weights, or a constant that is multiplied from the left.
+void warn_of_float_weights(const Graph& graph, const std::string& path, std::vector<std::string>& warnings) {
+  constexpr int64_t kWorthMentioning = 1 << 16;
+  int64_t packed = 0;
+  int64_t floats = 0;
+  const Value* largest = nullptr;
+  for (const Value& value : graph.values) {
+    if (value.packed) packed += element_count(value.packed->shape);
+    if (!value.constant || value.dtype != DType::F32) continue;
+    floats += value.constant->size();
+    if (largest == nullptr || value.constant->size() > largest->constant->size()) largest = &value;
+  }
+  if (floats <= std::max(packed, kWorthMentioning)) return;
+  warnings.push_back(fmt::format("{}: {}% of the model's constants stay in float; the largest is '{}', of shape {}",
+                                 path, 100 * floats / (floats + packed), largest->name,
+                                 to_string(largest->constant->shape())));
+}
+
 // As written, a hybrid layer may be a weight-only one after nodes that round its input.
 void name_hybrid_layers(const Graph& fitted, CandidateReport& candidate) {
   std::map<std::string, std::string> hybrid;
@@ -241,6 +259,9 @@ class QuantizeRun {
       candidate.search = search;
       judge_.examine(as_written(graph, target).value_or(graph), candidate);
       name_hybrid_layers(graph, candidate);
+      if (recipe_.settings.rules.empty() && !recipe_.auto_bits && quantized.mode != Mode::Float) {
+        warn_of_float_weights(graph, candidate.path, report_.warnings);
+      }
     }
   }
 

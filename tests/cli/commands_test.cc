@@ -134,6 +134,17 @@ TEST_CASE_METHOD(CommandFolder, "a layer that magnifies its rounding gets float 
   CHECK(quantize("-o @b.bfm --min-sqnr 25 --recipe @recipe.json") == kExitDone);
 }
 
+TEST_CASE_METHOD(CommandFolder, "a model that stays mostly float is warned of") {
+  GraphMaker maker;
+  const ValueId x = maker.input({300, 2});
+  {
+    std::ofstream model(path() / "model.bfm", std::ios::binary);
+    write_bfm(maker.finish({maker.add(op::MatMulT{}, {maker.weights({300, 300}), x})}), model);
+  }
+  CHECK(run("quantize @model.bfm -o @a.bfm") == kExitDone);
+  CHECK_THAT(err, Contains("100% of the model's constants stay in float") && Contains("300x300"));
+}
+
 TEST_CASE_METHOD(CommandFolder, "infinity in the calibration data is warned of") {
   const Tensor samples = random_tensor({2, 4, 8, 8}, 7);
   samples.values<float>()[0] = INFINITY;
