@@ -88,6 +88,22 @@ TEST_CASE("a conditional on a fixed shape becomes its branch") {
   CHECK(operators_of(optimized(m.finish({y}))) == "Unary");
 }
 
+TEST_CASE("optimizing keeps the results of random graphs that end inside a conditional") {
+  for (uint32_t seed = 0; seed < 60; ++seed) {
+    CAPTURE(seed);
+    Graph graph = random_graph(seed);
+    const auto split = graph.nodes.begin() + static_cast<ptrdiff_t>(seed % graph.nodes.size());
+    const Block taken{{split, graph.nodes.end()}, graph.outputs};
+    graph.nodes.erase(split, graph.nodes.end());
+    const ValueId condition = graph.add_node(op::ReduceT{.kind = op::ReduceKind::Max}, {graph.inputs[0]});
+    for (ValueId& id : graph.outputs) id = graph.add_value("result" + std::to_string(id));
+    Node& conditional = graph.nodes.emplace_back(Node::of(op::IfT{}, {condition}, graph.outputs));
+    conditional.blocks = {taken, {{}, std::vector(graph.outputs.size(), graph.inputs[0])}};
+    std::ranges::copy(outer_reads(conditional.blocks), std::back_inserter(conditional.inputs));
+    optimized(optimized(graph, Target{}, 5), native_target(), 5);
+  }
+}
+
 TEST_CASE("the branches of a conditional are optimized, and still share their weights") {
   GraphMaker m;
   const ValueId flag = m.graph.add_input("flag", DType::Bool, Shape{1});
