@@ -12,8 +12,13 @@ OnnxTranslator::OnnxTranslator(const Graph& graph, const Target& target, OnnxDia
       names_(name_values(graph, writer.names)),
       defined_(graph.values.size()),
       rounds_activations_(std::ranges::any_of(graph.values, [](const Value& value) { return !!value.quantization; })) {
-  for (const Node& node : graph.nodes) {
+  find_tables(graph.nodes);
+}
+
+void OnnxTranslator::find_tables(const std::vector<Node>& nodes) {
+  for (const Node& node : nodes) {
     if (node.as<op::GatherT>() != nullptr && graph[node.input(0)].is_constant()) tables_.insert(node.input(0));
+    for (const Block& block : node.blocks) find_tables(block.nodes);
   }
 }
 

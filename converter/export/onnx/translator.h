@@ -55,6 +55,7 @@ class OnnxTranslator {
   Names conditional(const Node& node);
 
  private:
+  void find_tables(const std::vector<Node>& nodes);
   void translate(const std::vector<Node>& nodes);
   void translate(const Node& node);
 
