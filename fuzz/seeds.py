@@ -86,6 +86,18 @@ def one_small_network(scratch: Path) -> Seeds:
     yield from found_in(scratch)
 
 
+def winograd_layers(scratch: Path) -> Seeds:
+    """A 3x3 layer that is large enough for Winograd's forms, in float and in bytes."""
+    for channels, command in ((16, "convert"), (60, "quantize")):
+        layer = {"name": "conv", "op": "conv", "channels": 32, "kernel": 3, "padding": "same"}
+        description = {"inputs": [{"name": "x", "shape": [1, channels, 31, 32]}], "layers": [layer]}
+        (scratch / "wide.json").write_text(json.dumps(description))
+        weights = {"conv.weight": random.random((32, channels, 3, 3), np.float32), "conv.bias": np.ones(32, np.float32)}
+        np.savez(scratch / "wide.npz", allow_pickle=False, **weights)
+        if bitfold(command, scratch / "wide.json", "--checkpoint", scratch / "wide.npz", "-o", scratch / "wide.bfm"):
+            yield "bfm", (scratch / "wide.bfm").read_bytes()
+
+
 def typed_files() -> Seeds:
     yield "description", (ROOT / "examples/lenet.json").read_bytes()
     yield "settings", (ROOT / "examples/batch/manifest.json").read_bytes()
@@ -121,6 +133,7 @@ def main() -> None:
     output, *folders = map(Path, sys.argv[1:])
     with tempfile.TemporaryDirectory() as scratch:
         sources = [arrays_and_images(), weight_streams(), typed_files(), one_small_network(Path(scratch))]
+        sources.append(winograd_layers(Path(scratch)))
         sources += [seeds for folder in folders for seeds in (found_in(folder), converted(folder, Path(scratch)))]
         for target, contents in (seed for seeds in sources for seed in seeds if len(seed[1]) <= LARGEST):
             (output / target).mkdir(parents=True, exist_ok=True)
