@@ -25,9 +25,8 @@ void quantize_blocks(const Graph& source, Node& node, Graph& quantized, const Se
   collect_layers(source, node, layers);
   // A tied table takes the format of the layer that multiplies by it, so the tables go last.
   std::unordered_set<ValueId> tables;
-  for (const Node* table : std::ranges::stable_partition(layers, [](Node* layer) { return layer->as<op::ConvT>(); })) {
-    tables.insert(weights_of(source, *table));
-  }
+  auto table = std::stable_partition(layers.begin(), layers.end(), [](Node* layer) { return layer->as<op::ConvT>(); });
+  for (; table != layers.end(); ++table) tables.insert(weights_of(source, **table));
   for (Node* layer : layers) {
     auto* conv = layer->as<op::ConvT>();
     const bool is_table = tables.contains(weights_of(source, *layer));
