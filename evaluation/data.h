@@ -22,9 +22,6 @@ struct Data {
   bool empty() const { return path.empty() && samples.empty(); }
 };
 
-// The files that `path` stands for, in file-name order: its images or its NumPy files (see docs/data.md).
-std::vector<std::filesystem::path> data_files(const std::filesystem::path& path);
-
 bool holds_images(const Data& data);
 
 // Samples get the types and ranks of the graph's inputs. Fails at once if the first does not fit them.

@@ -11,10 +11,10 @@
 #include <memory>
 #include <set>
 
-#include "converter/converter.h"
 #include "converter/import/unreadable.h"
 #include "converter/json_file.h"
 #include "evaluation/data.h"
+#include "evaluation/data_files.h"
 #include "evaluation/text.h"
 
 namespace bitfold {
@@ -179,7 +179,7 @@ std::vector<int64_t> labels_from_numpy(const std::filesystem::path& path, size_t
 
 std::vector<int64_t> read_labels(const std::filesystem::path& path, const SampleSource& samples) {
   return in_context(path.string(), [&] {
-    const bool is_numpy = extension_of(path) == ".npy" || extension_of(path) == ".npz";
+    const bool is_numpy = is_numpy_file(path);
     refuse_placeholder(MappedFile(path));
     std::vector<int64_t> labels =
         is_numpy ? labels_from_numpy(path, samples.size()) : labels_from_text(read_text_file(path), samples);

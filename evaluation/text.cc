@@ -7,10 +7,6 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
-#include <iterator>
-#include <utility>
-
-#include "converter/import/foreign_layer.h"
 
 namespace bitfold {
 namespace {
@@ -129,15 +125,11 @@ std::string_view trimmed(std::string_view text) {
 }
 
 std::vector<std::string> split_text(std::string_view text, std::string_view separators) {
-  std::vector<std::string_view> words{text};
-  for (const char separator : separators) {
-    for (const std::string_view word : std::exchange(words, {})) {
-      std::ranges::copy(split_words(word, separator), std::back_inserter(words));
-    }
-  }
   std::vector<std::string> parts;
-  for (const std::string_view word : words) {
-    if (const std::string_view part = trimmed(word); !part.empty()) parts.emplace_back(part);
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of(separators), text.size());
+    if (const std::string_view part = trimmed(text.substr(0, end)); !part.empty()) parts.emplace_back(part);
+    text.remove_prefix(std::min(end + 1, text.size()));
   }
   return parts;
 }

@@ -11,6 +11,7 @@
 #include "converter/export/lowering.h"
 #include "converter/output_files.h"
 #include "encoder/bfm.h"
+#include "evaluation/data_files.h"
 #include "evaluation/text.h"
 #include "passes/passes.h"
 #include "pipeline/options.h"
@@ -149,7 +150,7 @@ std::vector<fs::path> job_inputs(const Job& job) {
   if (!job.candidate.empty()) append_paths(paths, model_files(job.candidate));
   append_paths(paths, {job.name_map, job.labels, job.recipe, job.ranges, job.baseline});
   for (const Data* data : {&job.calibration, &job.data}) {
-    if (!data->path.empty()) append_paths(paths, data_files(data->path));
+    if (!data->path.empty()) append_paths(paths, list_data(data->path).files);
   }
   return paths;
 }

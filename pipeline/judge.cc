@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "evaluation/data_files.h"
 #include "evaluation/hash.h"
 #include "evaluation/layers.h"
 #include "evaluation/timing.h"
@@ -39,8 +40,8 @@ std::vector<InputHash> hash_inputs(const Job& job) {
   };
   add("model", job.model, files_of_model(job.model, job.checkpoint));
   if (!job.candidate.empty()) add("candidate", job.candidate, files_of_model(job.candidate));
-  if (!job.calibration.path.empty()) add("calibration", job.calibration.path, data_files(job.calibration.path));
-  if (!job.data.path.empty()) add("data", job.data.path, data_files(job.data.path));
+  if (!job.calibration.path.empty()) add("calibration", job.calibration.path, list_data(job.calibration.path).files);
+  if (!job.data.path.empty()) add("data", job.data.path, list_data(job.data.path).files);
   for (const auto& [role, path] : {std::pair{"labels", job.labels}, {"recipe", job.recipe}, {"ranges", job.ranges}}) {
     if (!path.empty()) add(role, path, {path});
   }
